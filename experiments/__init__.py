@@ -1,0 +1,1 @@
+"""Runnable studies, examples and benchmarks: ``python -m experiments.NAME``."""

@@ -1,0 +1,1 @@
+"""The ``rvsd`` command: arguments, files in and files out."""

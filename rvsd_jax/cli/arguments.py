@@ -1,0 +1,93 @@
+"""The command line's grammar. It imports nothing heavy, so help is instant."""
+
+import argparse
+from pathlib import Path
+from typing import NoReturn
+
+from rvsd_jax import __version__
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see {self.prog} --help)\n")
+
+
+def _dims(text: str) -> tuple[tuple[int, int], ...]:
+    try:
+        blocks = [
+            [int(n) for n in part.split("x", 1)] for part in text.lower().strip("() ").split(",")
+        ]
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"expected sizes like 3,4 or 2x3,4x4, not {text!r}"
+        ) from None
+    return tuple((block[0], block[-1]) for block in blocks)
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal() or int(text) >= 2**32:
+        raise argparse.ArgumentTypeError(f"expected an integer from 0 to 2^32 - 1, not {text!r}")
+    return int(text)
+
+
+def _add_input(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("input").add_argument
+    add(
+        "--variable",
+        "--var",
+        metavar="NAME[,NAME...]",
+        help="the array or cell array to read from a .npz or .mat file, or several matrices",
+    )
+    add(
+        "--axis",
+        type=int,
+        choices=(0, 1, 2, -1),
+        help="the axis that lists the operators (default 0)",
+    )
+
+
+def _add_output(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument_group("output").add_argument
+    add("--json", action="store_true", help="print the summary as JSON")
+    add("--out", type=Path, metavar="FILE", help="save the bases and blocks (.npz or .mat)")
+    add("--plot", type=Path, metavar="FILE", help="draw the block structure (.png, .svg or .pdf)")
+    add("--force", action="store_true", help="replace output files that exist")
+
+
+def _add_decompose(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", type=Path, help="a .npy, .npz or .mat file of operators")
+    add("-s", "--num-blocks", "--blocks", type=int, metavar="S", help="the number of blocks")
+    add("--dims", type=_dims, help="block sizes: 3,4 or, as dim U x dim V, 2x3,4x4")
+    add("--add-identity", action="store_true", help="append the identity, so that V_j = U_j")
+    add("--domain", metavar="NAME", help="the variable whose columns span U")
+    add("--codomain", metavar="NAME", help="the variable whose columns span V")
+    add(
+        "--method",
+        choices=("published", "spectral"),
+        default="spectral",
+        help="default: %(default)s",
+    )
+    add(
+        "--solver",
+        choices=("auto", "dense", "iterative"),
+        default="auto",
+        help="default: %(default)s",
+    )
+    add("--seed", type=_seed, default=0, help="of the random element (default 0)")
+    _add_input(command)
+    _add_output(command)
+
+
+def parser() -> argparse.ArgumentParser:
+    """The parser. Each command's name is also that of the module that runs it."""
+    top = _Parser(prog="rvsd", description="Find the blocks hidden in noisy matrices.")
+    top.add_argument("--version", action="version", version=f"rvsd-jax {__version__}")
+    commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary, add_arguments in (
+        ("decompose", "find the blocks of the operators in a file", _add_decompose),
+    ):
+        add_arguments(
+            commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+        )
+    return top

@@ -1,0 +1,41 @@
+"""Entry point: parse, set JAX up, run one command, and turn failures into one line."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+from rvsd_jax.cli.arguments import parser
+
+
+def configure_jax() -> None:
+    """Switch on float64, and the compilation cache unless the user has chosen a place for it."""
+    import jax
+
+    jax.config.update("jax_enable_x64", True)
+    if jax.config.values["jax_compilation_cache_dir"] is None:
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rvsd-jax")
+        try:
+            cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError:
+            return  # Without a cache every run compiles, and nothing else changes.
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Exit status: 0 on success, 1 if the result cannot be trusted, 2 for bad input."""
+    args = parser().parse_args(argv)
+    configure_jax()
+    from rvsd_jax.core.result import DecompositionError
+
+    try:
+        import_module(f"rvsd_jax.cli.{args.command}").run(args)
+    except (DecompositionError, ValueError, OSError, MemoryError) as error:
+        print(f"rvsd {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1 if isinstance(error, DecompositionError) else 2
+    except KeyboardInterrupt:
+        print(f"rvsd {args.command}: interrupted", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,94 @@
+"""The outputs that commands share: summaries, saved arrays and pictures."""
+
+import argparse
+import json
+import math
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rvsd_jax.files import atomic_write
+
+_SUFFIXES = {"out": (".npz", ".mat"), "plot": (".png", ".svg", ".pdf")}
+_DECADES = 6
+
+
+def check_outputs(args: argparse.Namespace, inputs: Iterable[Path]) -> None:
+    """Refuse a bad --out or --plot before any work is done."""
+    for option, suffixes in _SUFFIXES.items():
+        path = getattr(args, option)
+        if path is None:
+            continue
+        if path.suffix.lower() not in suffixes:
+            raise ValueError(f"--{option} {path} must end in {' or '.join(suffixes)}")
+        if not path.parent.is_dir() or path.is_dir():
+            raise ValueError(f"--{option} {path} must be a file in a folder that exists")
+        if path.exists() and any(x.exists() and path.samefile(x) for x in inputs):
+            raise ValueError(f"--{option} {path} is the input file; choose another name")
+        if os.path.lexists(path) and not args.force:
+            raise ValueError(f"{path} exists; choose another name or pass --force")
+
+
+def print_json(summary: Mapping[str, Any]) -> None:
+    """Print strict JSON, with null for numbers that are not finite."""
+
+    def clean(value: Any) -> Any:
+        if isinstance(value, list):
+            return [clean(item) for item in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    print(json.dumps({name: clean(value) for name, value in summary.items()}, allow_nan=False))
+
+
+def save_arrays(path: Path, arrays: Mapping[str, Any], force: bool) -> None:
+    """Write a .npz or .mat file."""
+    plain: dict[str, Any] = {name: np.asarray(value) for name, value in arrays.items()}
+    with atomic_write(path, replace=force) as file:
+        if path.suffix.lower() == ".mat":
+            import scipy.io
+
+            scipy.io.savemat(file, plain)
+        else:
+            np.savez(file, **plain)
+
+
+def draw_blocks(
+    path: Path,
+    title: str,
+    before: np.ndarray,
+    after: np.ndarray,
+    labels: tuple[np.ndarray, np.ndarray],
+    force: bool,
+) -> None:
+    """Draw the size of each entry over all the operators, before and after the change of basis."""
+    from matplotlib.colors import LogNorm
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Rectangle
+    from matplotlib.ticker import MaxNLocator
+
+    figure = Figure(figsize=(9, 4.2), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    panels, least = figure.subplots(1, 2), 10.0**-_DECADES
+    for axes, name, operators in zip(
+        panels, ("as given", "in the bases found"), (before, after), strict=True
+    ):
+        sizes = np.abs(operators).max(axis=0)
+        image = axes.imshow(
+            np.maximum(sizes / sizes.max(), least),
+            norm=LogNorm(least, 1),
+            cmap="Blues",
+            aspect="auto",
+        )
+        axes.set(title=name, xlabel="column", ylabel="row")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_locator(MaxNLocator(integer=True))
+    widths, heights = (np.bincount(x) for x in labels)
+    for x, y, width, height in zip(widths.cumsum(), heights.cumsum(), widths, heights, strict=True):
+        corner = (x - width - 0.5, y - height - 0.5)
+        panels[1].add_patch(Rectangle(corner, width, height, fill=False, edgecolor="darkorange"))
+    figure.colorbar(image, ax=panels, label="largest entry over the operators (relative)")
+    with atomic_write(path, replace=force) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)

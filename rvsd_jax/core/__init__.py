@@ -1,0 +1,1 @@
+"""The stages of vector space decomposition and the pipeline that composes them."""

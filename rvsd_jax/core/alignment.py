@@ -1,0 +1,176 @@
+"""Large problems, second half: all s null vectors at once, held as one pair of bases.
+
+For projectors written in bases that are orthonormal within each block, Σ_j ‖A(P_j, Π_j)‖² is
+twice the squared off-block part of the operators in those bases. Minimising it over the bases
+takes the place of computing s separate null vectors, in O(m n²) memory.
+"""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rvsd_jax.core.adjoint import AdjointOperator
+from rvsd_jax.core.coupling import QuickCoupling, eliminate, substitute
+from rvsd_jax.core.eigen_split import Split, arrange, lift
+from rvsd_jax.core.element import image_clusters, rough_clusters
+from rvsd_jax.core.normal_form import ReducedForm
+from rvsd_jax.core.options import Sizes
+from rvsd_jax.core.status import Margins
+from rvsd_jax.core.tiles import make_tiling
+from rvsd_jax.core.whitening import balance, on_blocks, project, sum_inner, sum_outer, tall, times
+from rvsd_jax.linalg import lapack
+from rvsd_jax.linalg.arrays import abs2, cross, dagger, epsilon, inner, matmul, probe
+from rvsd_jax.linalg.factors import inverse, off_label, orient, orthonormalize
+from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
+from rvsd_jax.linalg.minimize import as_minimizer, descend
+
+_MAX_STEPS = 60
+_MAX_INNER_STEPS = 1000
+_NARROW = 1e-4  # An eigenvalue below this needs the working precision.
+
+Bases = tuple[Array, Array]
+"""A basis of U, and the dual of a basis of V, both as columns."""
+
+
+def _transform(stack: Array, point: Bases) -> Array:
+    return project(point[1], times(stack, point[0]))
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class OffBlock:
+    """Minimise the off-block part of dualᴴ · B_i · basis."""
+
+    stack: Array
+    u_labels: Array
+    v_labels: Array
+    coupling: QuickCoupling
+    """Of the blocks at the start. Their AᴴA is the Gauss–Newton matrix."""
+
+    def across(self, step: Bases) -> Bases:
+        return off_label(step[0], self.u_labels), off_label(step[1], self.v_labels)
+
+    def zero_step(self, point: Bases) -> Bases:
+        return jnp.zeros_like(point[0]), jnp.zeros_like(point[1])
+
+    def move(self, point: Bases, step: Bases) -> Bases:
+        (basis, dual), (x, y) = point, self.across(step)
+        moved = basis + matmul(basis, x), dual - matmul(dual, dagger(y))
+        # One Newton–Schulz step: what it leaves is of second order in the step.
+        grams = cross(moved[0], moved[0]), cross(moved[1], moved[1])
+        on_u, on_v = (
+            1.5 * b - matmul(b, gram - across) / 2
+            for b, gram, across in zip(moved, grams, self.across(grams), strict=True)
+        )
+        return on_u, on_v
+
+    def settle(self, point: Bases) -> Bases:
+        basis, dual = point
+        return orthonormalize(basis, self.u_labels).basis, orthonormalize(dual, self.v_labels).basis
+
+    def slope(self, point: Bases) -> tuple[Array, Bases]:
+        full = _transform(self.stack, point)
+        outside = full - on_blocks(full, self.u_labels, self.v_labels)
+        x, y = sum_inner(full, outside), sum_outer(outside, full)
+        # The diagonal blocks of x and y act through the orthonormalisation in ``move``.
+        (x_across, y_across), (u_gram, v_gram) = self.across((x, y)), (cross(b, b) for b in point)
+        x, y = self.across((x - matmul(u_gram, x - x_across), matmul(y - y_across, v_gram) - y))
+        return inner(outside, outside) / (2 * len(full)), (x / len(full), y / len(full))
+
+    def solve(self, point: Bases, gradient: Bases, damping: Array, rtol: Array) -> Bases:
+        reduced, e = eliminate(self.coupling, *self.across(gradient))
+        d, _ = conjugate_gradients(
+            lambda d: self.coupling.schur(d) + damping * d,
+            reduced,
+            rtol=rtol,
+            max_steps=_MAX_INNER_STEPS,
+        )
+        x, y = self.across(substitute(self.coupling, d, e))
+        scale = len(self.stack) / (1 + damping)
+        return x * scale, y * scale
+
+    def length(self, point: Bases, step: Bases) -> Array:
+        return jnp.sqrt(inner(step, step) / (len(step[0]) + len(step[1])))
+
+
+def block_gap(coupling: QuickCoupling, members: Array) -> Array:
+    """The smallest singular value of the blocks' adjoint operator, their projectors aside.
+
+    A filtered random matrix dies away unless something is nearly null, and its Rayleigh
+    quotient falls toward the smallest eigenvalue.
+    """
+    unit = lapack.inverse(coupling.u_map)
+    weights = members.astype(unit.dtype)
+    norms = matmul(weights, jnp.sum(abs2(unit), axis=0).astype(unit.dtype))
+
+    def projectors_part(d: Array) -> Array:
+        amounts = matmul(weights, jnp.sum(unit.conj() * d, axis=0)) / norms
+        return unit * matmul(amounts, weights)[None, :]
+
+    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        start, _, number = state
+        quick = coupling._replace(rough=number == 0)
+        resolution = jnp.where(number == 0, _NARROW / 2, 30 * epsilon(unit))
+
+        def proceed(x: Filtered) -> Array:
+            return (x.norm > 1e-3) & (x.quotient > resolution) & (x.steps < _MAX_INNER_STEPS)
+
+        rest, found = filter_null(lambda d: quick.schur(d) + projectors_part(d), start, proceed)
+        return rest, found.quotient, number + 1
+
+    _, quotient, _ = lax.while_loop(
+        lambda state: (state[2] == 0) | ((state[2] == 1) & (state[1] < _NARROW)),
+        attempt,
+        (probe(unit.shape, unit.dtype, stream=2), jnp.ones((), unit.real.dtype), jnp.int32(0)),
+    )
+    return jnp.sqrt(jnp.where(quotient > 30 * epsilon(unit), quotient, 0))
+
+
+def _floor(full: Array, u_labels: Array, v_labels: Array, numbers: Array) -> Array:
+    """About the largest ‖A P_j‖ / ‖P_j‖, from the operators in the bases found."""
+    inside = on_blocks(full, u_labels, v_labels)
+    members = (u_labels[None, :] == numbers).astype(full.real.dtype)
+    lost, kept = (matmul(members, jnp.sum(abs2(tall(x)), axis=0)) for x in (full - inside, inside))
+    return jnp.sqrt(2 * jnp.max(lost / kept))
+
+
+def split_large(
+    operator: AdjointOperator, count: int, sizes: Sizes | None, key: Array | None
+) -> tuple[Split, Margins]:
+    """Stages 2 and 3 for a whitened operator, without ever holding s null vectors."""
+    assert operator.frame is not None
+    stack = lax.stop_gradient(operator.stack)
+    clusters = rough_clusters(ReducedForm.of(stack), count, key)
+    basis = orthonormalize(clusters.vectors, clusters.labels).basis
+    rows, v_found = image_clusters(stack, basis, clusters.labels, count)
+
+    numbers = jnp.arange(count)[:, None]
+    in_u, in_v = clusters.labels[None, :] == numbers, v_found[None, :] == numbers
+    ranks_u, ranks_v = (jnp.sum(x, axis=1, dtype=jnp.int32) for x in (in_u, in_v))
+    diagonals = matmul(in_u.astype(stack.real.dtype), (basis.T * lapack.inverse(basis)).real)
+    slots, u_labels, v_labels, sizes_match = arrange(ranks_u, ranks_v, diagonals, len(stack), sizes)
+    basis = basis[:, jnp.argsort(slots[clusters.labels])]
+    dual = orthonormalize(dagger(rows[jnp.argsort(slots[v_found])]), v_labels).basis
+
+    blocks = on_blocks(_transform(stack, (basis, dual)), u_labels, v_labels)
+    coupling = QuickCoupling.of_blocks(blocks, make_tiling(u_labels, v_labels, count, sizes))
+    gap = block_gap(coupling, u_labels[None, :] == numbers)
+    problem = OffBlock(
+        operator.stack, u_labels, v_labels, coupling._replace(rough=gap**2 > _NARROW)
+    )
+    point, converged = descend(problem, (basis, dual), _MAX_STEPS)
+    floor = _floor(_transform(stack, point), u_labels, v_labels, numbers)
+    basis, dual = as_minimizer(problem, point)
+    u_basis, v_basis = lift(operator.frame, basis, inverse(dagger(dual)))
+    defect = jnp.where(jnp.all(ranks_v > 0), 0, 1).astype(floor.dtype)
+    split = Split(
+        orient(u_basis, u_labels),
+        u_labels,
+        orient(v_basis, v_labels),
+        v_labels,
+        defect,
+        sizes_match,
+    )
+    return split, Margins(floor, gap, converged, balance(*operator.frame))

@@ -1,0 +1,122 @@
+"""The null space by inverse iteration on one Cholesky factor of the Schur complement.
+
+The factor only preconditions: each step corrects against the unsquared residual in the working
+precision. A single-precision factor therefore gives full accuracy unless the gap is tiny or the
+noise high, and only then is a second one computed.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rvsd_jax.core.normal_form import Lowest, NormalForm, apply_columns, starting_block
+from rvsd_jax.linalg import lapack
+from rvsd_jax.linalg.arrays import (
+    cross,
+    epsilon,
+    inner,
+    matmul,
+    select,
+    single_precision,
+    tolerance,
+)
+from rvsd_jax.linalg.batching import anywhere, chunked
+
+_QUICK_STEPS = 7
+_MAX_STEPS = 100
+_CACHE_ENTRIES = 2**17  # The factors of one chunk of a batch stay in the processor's cache.
+
+
+def preconditioner(form: NormalForm, careful: bool = True) -> Callable[[Array], Array]:
+    """Nearly the inverse of AᴴA on columns.
+
+    The quick factor has single precision and a shift so small that it may break down.
+    """
+    stack = form.coupling.left
+    dtype = stack.dtype if careful else single_precision(stack)
+    coupling = form.coupling.astype(dtype)
+    margin = 32 if careful else 2 if dtype == stack.dtype else 0.5
+    shift = margin * (stack.shape[2] + 4) * epsilon(coupling.left)
+    factor = lapack.cholesky(coupling.dense_schur(shift))
+
+    def solve(rows: Array) -> Array:
+        return lapack.cholesky_solve(factor, rows.astype(dtype)).astype(rows.dtype)
+
+    return lambda x: form.precondition(solve, x.T).T
+
+
+class _State(NamedTuple):
+    """``block`` holds the identity, the other null vectors, and a probe of the gap."""
+
+    block: Array
+    last: Array
+    change: Array
+    rate: Array
+    converged: Array
+    steps: Array
+
+
+def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
+    start = starting_block(form, count + 1)
+    precondition, target = preconditioner(form, careful), tolerance(start)
+
+    def orthonormal(x: Array) -> Array:
+        return lapack.qr(jnp.concatenate([start[:, :1], x], axis=1))[0]
+
+    def step(state: _State) -> _State:
+        null, x, probe = state.block[:, :-1], state.block[:, 1:-1], state.block[:, -1:]
+        image, energies = apply_columns(form, x, careful)
+        residual = image - matmul(x, cross(x, image))
+        solved = precondition(jnp.concatenate([residual, probe], axis=1))
+        block = orthonormal(jnp.concatenate([x - solved[:, :-1], solved[:, -1:]], axis=1))
+        moved = block[:, 1:-1] - matmul(null, cross(null, block[:, 1:-1]))
+        change = jnp.sqrt(inner(moved, moved))
+        rate = jnp.minimum(change / state.change, 1)
+        stalled = (rate == 1) & (change < target**0.5)
+        last = jnp.max(energies, initial=0)
+        # Under noise the last digit and a half are not worth another step.
+        accurate = change * rate <= jnp.where(last > target**0.75, 30 * target, target)
+        # The energies lag a step behind, so take at least two.
+        converged = (accurate | stalled | (change == 0)) & (state.steps > 0)
+        return _State(block, last, change, rate, converged, state.steps + 1)
+
+    def unfinished(state: _State) -> Array:
+        limit = _MAX_STEPS if careful else _QUICK_STEPS
+        # The rate is (σ_s / σ_(s+1))²: above 0.6 no number of steps will give usable blocks.
+        hopeless = jnp.isnan(state.change) | ((state.steps >= 15) & (state.rate > 0.6))
+        return ~state.converged & ~hopeless & (state.steps < limit)
+
+    one = jnp.ones((), start.real.dtype)
+    block = orthonormal(precondition(start[:, 1:]))
+    return lax.while_loop(
+        unfinished, step, _State(block, one, one, one, jnp.asarray(False), jnp.int32(0))
+    )
+
+
+def _solve(count: int, form: NormalForm) -> Lowest:
+    quick = _attempt(form, count, careful=False)
+    state = lax.cond(
+        anywhere(~quick.converged),
+        lambda: select(quick.converged, quick, _attempt(form, count, careful=True)),
+        lambda: quick,
+    )
+    following = apply_columns(form, state.block[:, -1:], False)[1][0]
+    return Lowest(state.block[:, :-1], state.last, following, state.converged)
+
+
+def chunk_size(form: NormalForm, *_: Any) -> int:
+    """How many problems of this shape to factor at once."""
+    return _CACHE_ENTRIES // form.coupling.left.shape[2] ** 4
+
+
+@cache
+def _batched(count: int) -> Callable[[NormalForm], Lowest]:
+    return chunked(partial(_solve, count), chunk_size)
+
+
+def lowest(form: NormalForm, count: int) -> Lowest:
+    """The ``count`` lowest eigenvectors, in O(dim U⁶) time and O(dim U⁴) memory."""
+    return _batched(count)(form)

@@ -1,0 +1,155 @@
+"""Stage 4: distances between subspaces, and matching estimated blocks to true ones."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from rvsd_jax.linalg.arrays import abs2, as_inexact, cross, epsilon, matmul, safe_sqrt
+from rvsd_jax.linalg.factors import orthonormalize
+from rvsd_jax.linalg.spectra import largest_eigenvalues, singular_values
+
+
+def _columns(a: ArrayLike) -> Array:
+    array = as_inexact(a, "a basis")
+    array = array[:, None] if array.ndim == 1 else array
+    if array.ndim != 2 or not 0 < array.shape[1] <= array.shape[0]:
+        raise ValueError(
+            f"a basis must be a matrix of independent columns, but this has shape {array.shape}"
+        )
+    return array
+
+
+def _orthonormal(a: Array, labels: Array | None = None) -> Array:
+    """Orthonormal columns; NaN if the given ones are dependent, and so span no one subspace."""
+    a = a / lax.stop_gradient(jnp.max(jnp.abs(a), axis=0, keepdims=True))
+    basis, transform = orthonormalize(a, labels)
+    independent = jnp.max(jnp.abs(transform)) * epsilon(a) < 0.03
+    return basis * jnp.where(independent, 1, jnp.nan).astype(a.dtype)
+
+
+def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array, int]:
+    """The smaller basis's parts along and across the larger space, and the excess dimension."""
+    small, large = sorted((_columns(a), _columns(b)), key=lambda x: x.shape[1])
+    if len(small) != len(large):
+        raise ValueError(
+            f"the subspaces lie in different spaces: {len(small)} and {len(large)} rows"
+        )
+    dtype = jnp.result_type(small, large)
+    small, large = _orthonormal(small.astype(dtype)), _orthonormal(large.astype(dtype))
+    along = cross(large, small)
+    return along, small - matmul(large, along), large.shape[1] - small.shape[1]
+
+
+@jax.jit
+def principal_angles(a: ArrayLike, b: ArrayLike) -> Array:
+    """The principal angles between the column spans of ``a`` and ``b``, ascending, in radians.
+
+    Small angles come from sines and large ones from cosines, so all are accurate.
+    """
+    along, across, _ = _compare(a, b)
+    return jnp.arctan2(singular_values(across)[::-1], singular_values(along))
+
+
+@jax.jit
+def subspace_distance(a: ArrayLike, b: ArrayLike) -> Array:
+    """The sine of the largest principal angle between the column spans of ``a`` and ``b``.
+
+    This is the spectral norm of the difference of their orthogonal projectors, so it is 1 for
+    unequal dimensions. It has a kink at 0: train with :func:`squared_distance`.
+
+    >>> round(float(subspace_distance(jnp.array([1.0, 0.0]), jnp.array([1.0, 1.0]))), 4)
+    0.7071
+    """
+    _, across, excess = _compare(a, b)
+    return jnp.clip(singular_values(across)[0], min(excess, 1), 1)
+
+
+@jax.jit
+def squared_distance(a: ArrayLike, b: ArrayLike) -> Array:
+    """The squared chordal distance Σ sin²θ = ‖P_a − P_b‖_F² / 2, which is smooth everywhere."""
+    _, across, excess = _compare(a, b)
+    return jnp.sum(abs2(across)) + excess / 2
+
+
+class HasBlocks(Protocol):
+    """A decomposition or a planted instance."""
+
+    @property
+    def num_blocks(self) -> int: ...
+    @property
+    def u_basis(self) -> Array: ...
+    @property
+    def u_labels(self) -> Array: ...
+    @property
+    def v_basis(self) -> Array: ...
+    @property
+    def v_labels(self) -> Array: ...
+
+
+class Matching(NamedTuple):
+    """Block j of the reference is matched to block ``order[j]`` of the estimate."""
+
+    order: Array
+    distances: Array
+    """The subspace distance of each matched pair."""
+    squared: Array
+    """The squared chordal distance of each matched pair."""
+
+
+def _grouped(blocks: HasBlocks | Sequence[ArrayLike], side: str) -> tuple[Array, Array, int]:
+    if not isinstance(blocks, Sequence):
+        return (
+            getattr(blocks, f"{side}_basis"),
+            getattr(blocks, f"{side}_labels"),
+            blocks.num_blocks,
+        )
+    bases = [_columns(basis) for basis in blocks]
+    labels = jnp.asarray(np.repeat(np.arange(len(bases)), [b.shape[1] for b in bases]))
+    return _orthonormal(jnp.concatenate(bases, axis=1), labels), labels, len(bases)
+
+
+def match_blocks(
+    estimate: HasBlocks | Sequence[ArrayLike],
+    reference: HasBlocks | Sequence[ArrayLike],
+    *,
+    side: str = "u",
+) -> Matching:
+    """Pair up two sets of blocks so that the summed squared chordal distance is least.
+
+    Each argument is a list of bases, or a result of ``decompose`` or ``planted``, of which
+    ``side`` picks the U_j ("u") or the V_j ("v"). Works under jit, vmap and grad.
+    """
+    if side not in ("u", "v"):
+        raise ValueError(f'side must be "u" or "v", not {side!r}')
+    (a, a_labels, count), (b, b_labels, other) = _grouped(estimate, side), _grouped(reference, side)
+    if count != other or a.shape[:-1] != b.shape[:-1] or a.ndim != 2:
+        raise ValueError(
+            f"cannot match {count} blocks with bases of shape {a.shape} to {other} with shape "
+            f"{b.shape}; use jax.vmap for a batch"
+        )
+    dtype = jnp.result_type(a, b)
+    return _match(a.astype(dtype), a_labels, b.astype(dtype), b_labels, jnp.arange(count))
+
+
+@jax.jit
+def _match(a: Array, a_labels: Array, b: Array, b_labels: Array, numbers: Array) -> Matching:
+    from optax.assignment import hungarian_algorithm  # Importing optax takes half a second.
+
+    real = a.real.dtype
+    in_a, in_b = ((x[None, :] == numbers[:, None]).astype(real) for x in (a_labels, b_labels))
+    overlap = cross(a, b)
+    cost = -matmul(matmul(in_b, abs2(overlap).T), in_a.T)
+    rows, columns = hungarian_algorithm(jnp.nan_to_num(lax.stop_gradient(cost)))
+    order = jnp.zeros(len(numbers), jnp.int32).at[rows].set(columns.astype(jnp.int32))
+
+    across = b - matmul(a, jnp.where(a_labels[:, None] == order[b_labels][None, :], overlap, 0))
+    excess = in_a.sum(axis=1)[order] - in_b.sum(axis=1)
+    squared = matmul(in_b, jnp.sum(abs2(across), axis=0)) + excess / 2
+    distances = safe_sqrt(largest_eigenvalues(cross(across, across), b_labels, numbers))
+    distances = jnp.clip(distances, jnp.minimum(jnp.abs(excess), 1), 1)
+    return Matching(order, jnp.where(jnp.isnan(squared), jnp.nan, distances), squared)

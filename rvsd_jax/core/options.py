@@ -1,0 +1,95 @@
+"""Checks on shapes and options. All of them run at trace time."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, get_args
+
+import numpy as np
+from jax import Array
+
+from rvsd_jax.linalg.arrays import as_inexact
+from rvsd_jax.linalg.limits import require_memory
+
+Method = Literal["published", "spectral"]
+Solver = Literal["auto", "dense", "iterative"]
+Dims = Sequence[int | Sequence[int]]
+Sizes = tuple[tuple[int, int], ...]
+
+SMALL = 32
+"""Up to this dim U, the whole adjoint algebra is cheap to compute, and by factorising."""
+
+
+def check_choice(name: str, value: Any, choices: Any) -> None:
+    """Require one of the values of a Literal type."""
+    if not isinstance(value, str) or value not in get_args(choices):
+        listed = ", ".join(repr(choice) for choice in get_args(choices))
+        raise ValueError(f"{name} must be one of {listed}, not {value!r}")
+
+
+def positive_integer(name: str, value: Any) -> int:
+    """Require a static integer of at least 1."""
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ValueError(
+            f"{name} must be a plain integer (static under jit), not {value!r}"
+        ) from None
+    if number < 1 or isinstance(value, bool):
+        raise ValueError(f"{name} must be a positive integer, not {value!r}")
+    return number
+
+
+def check_operators(operators: Any) -> Array:
+    """The operators as an inexact array of shape (m, dim V, dim U)."""
+    array = as_inexact(operators, "operators")
+    if array.ndim != 3 or array.size == 0:
+        hint = "; use jax.vmap for a batch" if array.ndim > 3 else ""
+        raise ValueError(
+            f"operators must have a non-empty shape (m, dim V, dim U), not {array.shape}{hint}"
+        )
+    return array
+
+
+def check_count(num_blocks: Any, dim_u: int, dim_v: int) -> int:
+    """Require a number of blocks that the spaces can hold."""
+    count = positive_integer("num_blocks", num_blocks)
+    if count > min(dim_u, dim_v):
+        raise ValueError(
+            f"{count} blocks do not fit in dim U = {dim_u} and dim V = {dim_v}: "
+            "each block needs at least one dimension of each"
+        )
+    return count
+
+
+def block_sizes(dims: Dims) -> Sizes:
+    """Read sizes such as (3, 4) or ((2, 3), (4, 4)) as (dim U_j, dim V_j) pairs."""
+    if not np.iterable(dims) or isinstance(dims, str) or len(dims) == 0:
+        raise ValueError(f"dims must list each block's size, such as (3, 4), not {dims!r}")
+    sizes = []
+    for entry in dims:
+        pair: Any = entry if np.iterable(entry) else (entry, entry)
+        if len(pair) != 2:
+            raise ValueError(f"each of dims must be a size or a pair (dim U, dim V), not {entry!r}")
+        sizes.append((positive_integer("dims", pair[0]), positive_integer("dims", pair[1])))
+    return tuple(sizes)
+
+
+def size_labels(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
+    """The block number of each column of the bases of U and of V."""
+    numbers = np.arange(len(sizes), dtype=np.int32)
+    dims_u, dims_v = zip(*sizes, strict=True)
+    return np.repeat(numbers, dims_u), np.repeat(numbers, dims_v)
+
+
+def choose_solver(solver: Solver, shape: tuple[int, ...], dtype: Any, vectors: int) -> Solver:
+    """Resolve "auto", and refuse a solver whose ``vectors`` null vectors cannot fit in memory."""
+    check_choice("solver", solver, Solver)
+    dim_u = shape[2]
+    if solver == "dense" or (solver == "auto" and dim_u <= SMALL):
+        advice = 'use solver="iterative"'
+        require_memory(3 * dim_u**4, dtype, f"the dense solver at dim U = {dim_u}", advice)
+        return "dense"
+    require_memory(
+        12 * vectors * max(shape[0], dim_u) ** 2 * shape[1], dtype, "the iterative solver"
+    )
+    return "iterative"

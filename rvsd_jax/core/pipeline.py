@@ -1,0 +1,97 @@
+"""``decompose``: the stages in order."""
+
+from dataclasses import replace
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import ArrayLike
+
+from rvsd_jax.core.adjoint import adjoint_operator
+from rvsd_jax.core.alignment import split_large
+from rvsd_jax.core.eigen_split import Split, eigen_split
+from rvsd_jax.core.null_space import null_space
+from rvsd_jax.core.options import Dims, Method, Solver
+from rvsd_jax.core.problem import Plan, make_plan, prepare
+from rvsd_jax.core.report import report
+from rvsd_jax.core.result import Decomposition, DecompositionError
+from rvsd_jax.core.status import Margins
+from rvsd_jax.core.whitening import to_stack
+
+
+def _find_blocks(operators: Array, plan: Plan, key: Array | None) -> tuple[Split, Margins]:
+    adjoint = adjoint_operator(operators, whiten=plan.method != "published")
+    if plan.one_element:
+        return split_large(adjoint, plan.num_blocks, plan.sizes, key)
+    algebra = null_space(adjoint, plan.num_blocks, solver=plan.solver)
+    split = eigen_split(algebra, dims=plan.sizes, key=key)
+    return split, Margins(algebra.floor, algebra.gap, algebra.converged, algebra.balance)
+
+
+@partial(jax.jit, static_argnums=0)
+def _run(
+    plan: Plan, operators: Array, domain: Array | None, codomain: Array | None, key: Array | None
+) -> Decomposition:
+    problem = prepare(plan, operators, domain, codomain)
+    split, margins = _find_blocks(to_stack(problem.stack), plan, key)
+    return report(plan, problem, split, margins)
+
+
+def decompose(
+    operators: ArrayLike,
+    num_blocks: int | None = None,
+    *,
+    dims: Dims | None = None,
+    domain: ArrayLike | None = None,
+    codomain: ArrayLike | None = None,
+    method: Method = "spectral",
+    solver: Solver = "auto",
+    key: Array | None = None,
+    check: bool = True,
+) -> Decomposition:
+    """Find direct sums U = ⊕U_j and V = ⊕V_j with B_i U_j ⊆ V_j, from noisy operators B_i.
+
+    Works under jit, vmap and both modes of differentiation, to any order.
+
+    Args:
+        operators: Shape (m, dim V, dim U), real or complex. The result has the same dtype.
+        num_blocks: The number of blocks, static. Their sizes are found from the data.
+        dims: Static block sizes, as (3, 4) or as (dim U_j, dim V_j) pairs; the blocks come in
+            this order. If they add up to less than the shape, U and V are dominant subspaces.
+        domain: Columns that span a noisy U inside the operators' input space.
+        codomain: Columns that span a noisy V inside their output space.
+        method: "published" is the algorithm of Chandra, Garg, Kayal, Mittal and Sinha
+            (ITCS 2024). "spectral" whitens first and spaces the eigenvalues evenly.
+        solver: "dense" factorises, "iterative" is matrix-free, "auto" picks by size.
+        key: A JAX random key. None stands for one fixed key, so results repeat.
+        check: Whether a failure raises (plain call) or gives NaN bases (under a
+            transformation). With False it returns the best effort; read ``status``.
+
+    Raises:
+        ValueError: A shape or an option is wrong, or the problem cannot fit in memory.
+        DecompositionError: The blocks cannot be trusted.
+
+    >>> import rvsd_jax as rv
+    >>> truth = rv.planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4)
+    >>> rv.decompose(truth.operators, 2).sizes.tolist()
+    [[2, 2], [3, 3]]
+    """
+    plan, arrays = make_plan(operators, num_blocks, dims, domain, codomain, method, solver)
+    result: Decomposition = _run(plan, *arrays, key)
+    return checked(result) if check else result
+
+
+def checked(result: Decomposition) -> Decomposition:
+    """Raise on a concrete failure; under a transformation, give it NaN bases."""
+    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
+        if int(result.status):
+            raise DecompositionError(result)
+        return result
+    poison = jnp.where(result.ok, 1, jnp.nan).astype(result.u_basis.dtype)
+    return replace(
+        result,
+        u_basis=result.u_basis * poison,
+        v_basis=result.v_basis * poison,
+        blocks=result.blocks * poison,
+    )

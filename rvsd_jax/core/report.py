@@ -1,0 +1,91 @@
+"""From bases to a result: the blocks, the residual, and the verdict."""
+
+from functools import reduce
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rvsd_jax.core.eigen_split import Split
+from rvsd_jax.core.problem import Plan, Problem
+from rvsd_jax.core.result import Decomposition
+from rvsd_jax.core.status import Margins, Status, first_failure
+from rvsd_jax.core.whitening import on_blocks, premultiply, times, to_stack
+from rvsd_jax.linalg.arrays import dagger, epsilon, inner, safe_sqrt
+from rvsd_jax.linalg.factors import inverse
+
+TRUSTED = 0.5
+"""A result is ok only if its uncertainty is below this."""
+
+# The constants below were set on planted problems; docs/limits.md gives the error rates.
+_NARROW_GAP = 0.05
+_ONE_BLOCK_GAP = 3e-3
+
+
+class Fit(NamedTuple):
+    """The model v_basis · blocks · u_dual of a problem's data."""
+
+    u_basis: Array
+    v_basis: Array
+    blocks: Array
+    residual: Array
+
+
+def read_blocks(problem: Problem, split: Split) -> Fit:
+    """Write the operators in the bases found, and drop what lies off the blocks."""
+    u, v = problem.found
+    full = premultiply(inverse(split.v_basis), times(problem.stack, split.u_basis))
+    blocks = on_blocks(full, split.u_labels, split.v_labels)
+    u_dual, v_basis = dagger(u.embed(dagger(inverse(split.u_basis)))), v.embed(split.v_basis)
+    misfit = problem.data - premultiply(v_basis, times(blocks, u_dual))
+    residual = safe_sqrt(inner(misfit, misfit) / inner(problem.data, problem.data))
+    return Fit(u.embed(split.u_basis), v_basis, blocks, residual)
+
+
+def _verdict(
+    plan: Plan, problem: Problem, split: Split, margins: Margins, residual: Array
+) -> tuple[Array, Array]:
+    """The uncertainty and the status. Every test is written so that NaN fails it."""
+    floor, gap, converged, balance = margins
+    spans, eps = (*problem.given, *problem.found), epsilon(residual)
+    ratio = jnp.maximum(floor, 10 * eps) / gap
+    uncertainty = reduce(jnp.maximum, [1.25 * ratio, 2.5 * split.defect, *(x.doubt for x in spans)])
+    uncertainty = jnp.where(jnp.isnan(residual + ratio), jnp.inf, uncertainty)
+    weakest = reduce(jnp.minimum, [balance, *(x.weakest for x in spans)])
+
+    # Extra null vectors show as a gap about as small as the floor, on data that fit well.
+    vanishing = 1e-3 if plan.method != "published" else eps**0.7
+    crowded = (ratio > 0.1) & (gap < _NARROW_GAP) & ((residual < 0.01) | (gap < vanishing))
+    if plan.num_blocks == 1:  # The identity is null whatever the noise, so the floor says nothing.
+        crowded = gap < _ONE_BLOCK_GAP
+    return uncertainty, first_failure(
+        (Status.NOT_FINITE, problem.finite),
+        (Status.ZERO, problem.scale > 0),
+        (Status.RANK_DEFICIENT, weakest > 30 * eps),
+        (Status.DEGENERATE, ~crowded),
+        (Status.TOO_NOISY, uncertainty < TRUSTED),
+        (Status.WRONG_SIZES, split.sizes_match),
+        (Status.NOT_CONVERGED, converged),
+    )
+
+
+def report(plan: Plan, problem: Problem, split: Split, margins: Margins) -> Decomposition:
+    """Assemble the result in the caller's coordinates and scale."""
+    fit = read_blocks(problem, split)
+    uncertainty, status = _verdict(
+        plan, *lax.stop_gradient((problem, split, margins, fit.residual))
+    )
+    return Decomposition(
+        u_basis=problem.given[0].embed(fit.u_basis),
+        u_labels=split.u_labels,
+        v_basis=problem.given[1].embed(fit.v_basis),
+        v_labels=split.v_labels,
+        num_blocks=plan.num_blocks,
+        dims=plan.sizes,
+        blocks=to_stack(fit.blocks) * problem.scale,
+        residual=fit.residual,
+        floor=margins.floor,
+        gap=margins.gap,
+        uncertainty=uncertainty,
+        status=status,
+    )

@@ -1,0 +1,124 @@
+"""What ``decompose`` returns."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from rvsd_jax.core.options import Sizes, size_labels
+from rvsd_jax.core.status import Status
+from rvsd_jax.linalg.arrays import matmul
+from rvsd_jax.linalg.factors import left_inverse
+
+
+def _over_batch(function: Callable[[Array, Array], Array], basis: Array, labels: Array) -> Array:
+    for _ in range(basis.ndim - 2):
+        function = jax.vmap(function)
+    return function(basis, labels)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Blocks:
+    """Direct sums U = ⊕U_j and V = ⊕V_j."""
+
+    u_basis: Array = field(repr=False)
+    """Columns that span U, grouped by block and orthonormal within each block."""
+    u_labels: Array = field(repr=False)
+    """The block number of each column of ``u_basis``."""
+    v_basis: Array = field(repr=False)
+    v_labels: Array = field(repr=False)
+    num_blocks: int = field(metadata={"static": True})
+    dims: Sizes | None = field(metadata={"static": True})
+    """The (dim U_j, dim V_j) pairs, if they were given."""
+
+    @property
+    def sizes(self) -> Array:
+        """The (dim U_j, dim V_j) pairs, as an array of shape (s, 2)."""
+        numbers = jnp.arange(self.num_blocks)
+        counts = [
+            jnp.sum(jnp.equal(*jnp.broadcast_arrays(labels[..., None], numbers)), axis=-2)
+            for labels in (self.u_labels, self.v_labels)
+        ]
+        return jnp.stack(counts, axis=-1)
+
+    @property
+    def u_projectors(self) -> Array:
+        """The projector onto each U_j along the other blocks and along U's complement."""
+        return _over_batch(self._projectors, self.u_basis, self.u_labels)
+
+    @property
+    def v_projectors(self) -> Array:
+        """The projector onto each V_j along the other blocks and along V's complement."""
+        return _over_batch(self._projectors, self.v_basis, self.v_labels)
+
+    def u_subspaces(self) -> list[Array]:
+        """An orthonormal basis of each U_j. Under jit or vmap this needs ``dims``."""
+        return self._subspaces(self.u_basis, self.u_labels, 0)
+
+    def v_subspaces(self) -> list[Array]:
+        """An orthonormal basis of each V_j. Under jit or vmap this needs ``dims``."""
+        return self._subspaces(self.v_basis, self.v_labels, 1)
+
+    def _projectors(self, basis: Array, labels: Array) -> Array:
+        members = labels[None, None, :] == jnp.arange(self.num_blocks)[:, None, None]
+        return matmul(basis[None] * members, left_inverse(basis))
+
+    def _subspaces(self, basis: Array, labels: Array, side: int) -> list[Array]:
+        if self.dims is not None:
+            known = size_labels(self.dims)[side]
+        elif isinstance(labels, jax.core.Tracer) or labels.ndim > 1:
+            raise ValueError(
+                "block sizes are not static under jit or in a batch: pass dims to decompose, or "
+                "use the bases with their labels"
+            )
+        else:
+            known = np.asarray(labels)
+        ends = np.searchsorted(known, np.arange(1, self.num_blocks))
+        return jnp.split(basis, ends, axis=-1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Decomposition(Blocks):
+    """The blocks, how well they fit, and whether to trust them.
+
+    The fit is B_i · u_basis ≈ v_basis · blocks[i]. Only ``residual`` among the margins has a
+    derivative.
+    """
+
+    blocks: Array = field(repr=False)
+    """The operators in the bases found, zero off the blocks; shape (m, dim V, dim U)."""
+    residual: Array
+    """‖B − v_basis · blocks · u_basis⁺‖_F / ‖B‖_F."""
+    floor: Array
+    """The adjoint operator's s-th smallest singular value, where typical ones are 1."""
+    gap: Array
+    """Its next singular value. The blocks are well defined when ``floor`` is far below it."""
+    uncertainty: Array
+    """The rough size of the largest subspace error, which decides between ok and too noisy."""
+    status: Array
+    """An integer from :class:`Status`."""
+
+    @property
+    def ok(self) -> Array:
+        """Whether the status is ``Status.OK``."""
+        return self.status == int(Status.OK)
+
+
+class DecompositionError(RuntimeError):
+    """A decomposition failed. ``result`` holds the best effort and its margins."""
+
+    def __init__(self, result: Decomposition) -> None:
+        super().__init__(result)
+        self.result = result
+        self.status = Status(int(result.status))
+
+    def __str__(self) -> str:
+        result = self.result
+        return self.status.message.format(
+            s=result.num_blocks, floor=result.floor, gap=result.gap, uncertainty=result.uncertainty
+        )

@@ -1,0 +1,1 @@
+"""Factorisations, solves and invariant subspaces with correct derivatives."""

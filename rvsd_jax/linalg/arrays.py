@@ -1,0 +1,105 @@
+"""Products at full precision and other small array helpers."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+Tree = TypeVar("Tree")
+
+# A GPU multiplies float32 in TF32 (three digits) unless each product asks for more.
+matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
+einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
+
+
+def dagger(a: Array) -> Array:
+    """The conjugate transpose of the last two axes."""
+    return jnp.swapaxes(a, -1, -2).conj()
+
+
+def cross(a: Array, b: Array) -> Array:
+    """aᴴ b, the inner products of two sets of columns."""
+    if min(*a.shape[-2:], b.shape[-1]) < 64 or a.dtype != jnp.float64:
+        return matmul(dagger(a), b)
+    # Folded into the product, the transpose makes it three times slower on a CPU (JAX 0.10).
+    return matmul(lax.optimization_barrier(dagger(a)), b)
+
+
+def abs2(a: Array) -> Array:
+    """|a|², which unlike ``abs(a) ** 2`` is smooth at zero."""
+    return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a * a
+
+
+def inner(a: Any, b: Any) -> Array:
+    """The real inner product of two pytrees."""
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    first, *rest = (jnp.sum((x.conj() * y).real.ravel()) for x, y in pairs)
+    return sum(rest, first)
+
+
+def safe_sqrt(x: Array) -> Array:
+    """The square root, with derivative 0 in place of infinity at 0. NaN stays NaN."""
+    zero = x <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
+def safe_divide(a: Array, b: Array) -> Array:
+    """a / b, and 0 where b is 0."""
+    return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
+
+
+def add_scaled(a: Tree, scale: Array | float, b: Tree) -> Tree:
+    """a + scale · b for pytrees."""
+    return jax.tree.map(lambda x, y: x + scale * y, a, b)
+
+
+def select(condition: Array, a: Tree, b: Tree) -> Tree:
+    """``jnp.where`` for pytrees."""
+    return jax.tree.map(partial(jnp.where, condition), a, b)
+
+
+def eye_like(a: Array) -> Array:
+    """The identity that multiplies ``a`` on the right."""
+    return jnp.eye(a.shape[-1], dtype=a.dtype)
+
+
+def epsilon(a: Array) -> float:
+    """The machine epsilon of an array's dtype."""
+    return float(jnp.finfo(a.dtype).eps)
+
+
+def tolerance(a: Array) -> float:
+    """Where iterations stop: 5e-14 in float64 and 1e-6 in float32."""
+    return float(epsilon(a) ** 0.85)
+
+
+def single_precision(a: Array) -> np.dtype:
+    """float32 for real arrays and complex64 for complex ones."""
+    return np.dtype(np.complex64 if jnp.iscomplexobj(a) else np.float32)
+
+
+def as_inexact(a: Any, name: str) -> Array:
+    """Convert to a real or complex array that LAPACK supports."""
+    try:
+        array = jnp.asarray(a)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a dense array of numbers: {error}") from None
+    if not jnp.issubdtype(array.dtype, jnp.inexact):
+        return array.astype(float)
+    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
+
+
+def probe(shape: tuple[int, ...], dtype: Any, stream: int = 0) -> Array:
+    """Fixed pseudo-random real entries of mean 0 and variance 1, for starting vectors.
+
+    An integer hash of the index compiles to one loop, far quicker than ``jax.random``,
+    and gives the same numbers in every dtype.
+    """
+    bits = lax.iota(np.uint32, int(np.prod(shape))) + np.uint32((stream + 1) * 0x9E3779B9 % 2**32)
+    for shift, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 0x27D4EB2F)):
+        bits = (bits ^ (bits >> shift)) * np.uint32(multiplier)
+    uniform = (bits >> 8).astype(np.float32) / 2**23 - 1
+    return (uniform * 3**0.5).astype(dtype).reshape(shape)

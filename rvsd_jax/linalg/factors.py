@@ -1,0 +1,132 @@
+"""Inverses, orthonormal bases and simple eigenvectors, differentiable to any order.
+
+Each derivative is written with matrix products alone, so it calls no further factorisation.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rvsd_jax.linalg import lapack
+from rvsd_jax.linalg.arrays import abs2, cross, dagger, epsilon, eye_like, matmul, probe
+
+# One Cholesky pass loses about this many epsilons of orthogonality before another is taken.
+_GROWTH_LIMIT = 64
+_MAX_PASSES = 8
+
+
+@jax.custom_jvp
+def inverse(a: Array) -> Array:
+    """The inverse of a square matrix."""
+    return lapack.inverse(a)
+
+
+@inverse.defjvp
+def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    result = inverse(*primals)
+    return result, -matmul(matmul(result, tangents[0]), result)
+
+
+class Orthonormalized(NamedTuple):
+    """``basis = a @ transform``, with ``transform`` upper triangular and its diagonal positive."""
+
+    basis: Array
+    transform: Array
+
+
+def _same_label(labels: Array | None) -> Array | bool:
+    return True if labels is None else labels[:, None] == labels[None, :]
+
+
+def off_label(a: Array, labels: Array) -> Array:
+    """A square matrix with its diagonal blocks set to zero."""
+    return jnp.where(_same_label(labels), 0, a)
+
+
+@jax.custom_jvp
+def orthonormalize(a: Array, labels: Array | None = None) -> Orthonormalized:
+    """Gram–Schmidt on the columns of ``a``, or separately on each group with one label.
+
+    Computed by Cholesky QR, repeated while the columns are ill conditioned and shifted after a
+    breakdown. Dependent columns show as a transform of size 1 / epsilon or as NaN.
+    """
+    identity, same = eye_like(a), _same_label(labels)
+    shift = 4 * epsilon(a) * max(a.shape[1], a.shape[0] ** 0.5)
+
+    def one_pass(state: Any) -> Any:
+        q, transform, shifted, _, count = state
+        gram = jnp.where(same, cross(q, q), 0)
+        norms = jnp.diagonal(gram).real
+        step = lapack.inverse_cholesky(gram + identity * (shifted * shift * norms)[None, :])
+        growth = jnp.sum(abs2(step) * norms[:, None]) / len(norms)
+        broke = ~jnp.isfinite(growth)
+        step = jnp.where(broke, identity, step)
+        again = (shifted | ~(growth < _GROWTH_LIMIT)) & ~(shifted & broke)
+        return matmul(q, step), matmul(transform, step), broke, again, count + 1
+
+    q, transform, broke, _, _ = lax.while_loop(
+        lambda state: state[3] & (state[4] < _MAX_PASSES),
+        one_pass,
+        (a, identity, jnp.asarray(False), jnp.asarray(True), jnp.int32(0)),
+    )
+    return Orthonormalized(q, jnp.where(broke, jnp.nan, transform))
+
+
+@orthonormalize.defjvp
+def _orthonormalize_jvp(
+    primals: tuple[Array, Array | None], tangents: tuple[Array, Array | None]
+) -> tuple[Orthonormalized, Orthonormalized]:
+    q, transform = result = orthonormalize(*primals)
+    moved = matmul(tangents[0], transform)
+    overlap = jnp.where(_same_label(primals[1]), cross(q, moved), 0)
+    upper = jnp.triu(overlap + dagger(overlap)) * (1 - eye_like(q) / 2)
+    return result, Orthonormalized(moved - matmul(q, upper), -matmul(transform, upper))
+
+
+def orient(a: Array, labels: Array | None = None) -> Array:
+    """An orthonormal basis of each group's span that depends, smoothly, on the span alone."""
+    q = orthonormalize(a, labels).basis
+    overlap = cross(q, probe(q.shape, q.dtype, stream=1))
+    return matmul(q, orthonormalize(jnp.where(_same_label(labels), overlap, 0), labels).basis)
+
+
+def left_inverse(a: Array) -> Array:
+    """The pseudo-inverse of a matrix with independent columns."""
+    if a.shape[0] == a.shape[1]:
+        return inverse(a)
+    q, transform = orthonormalize(a)
+    return matmul(transform, dagger(q))
+
+
+def eigenbasis(a: Array) -> tuple[Array, Array]:
+    """Complex eigenvalues, and eigenvectors in the dtype of ``a``, without derivatives.
+
+    For a real matrix, a conjugate pair of eigenvectors gives way to two real vectors that
+    span the same plane.
+    """
+    values, vectors = lapack.eig(a)
+    return values, vectors if jnp.iscomplexobj(a) else vectors.real + vectors.imag
+
+
+@jax.custom_jvp
+def simple_eigenvectors(a: Array) -> tuple[Array, Array, Array]:
+    """Distinct eigenvalues, the eigenvectors as columns, and their inverse.
+
+    The derivative holds for quantities that do not depend on how each vector is scaled. A real
+    matrix with complex eigenvalues gives their real parts, equal within each pair.
+    """
+    values, vectors = eigenbasis(a)
+    return values if jnp.iscomplexobj(a) else values.real, vectors, lapack.inverse(vectors)
+
+
+@simple_eigenvectors.defjvp
+def _simple_eigenvectors_jvp(
+    primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[tuple[Array, Array, Array], tuple[Array, Array, Array]]:
+    values, vectors, dual = result = simple_eigenvectors(*primals)
+    change = matmul(matmul(dual, tangents[0]), vectors)
+    gaps = values[None, :] - values[:, None]
+    mixing = change * jnp.where(gaps == 0, 0, 1 / jnp.where(gaps == 0, 1, gaps))
+    return result, (jnp.diagonal(change), matmul(vectors, mixing), -matmul(mixing, dual))

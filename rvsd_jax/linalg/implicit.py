@@ -1,0 +1,53 @@
+"""Implicit differentiation: derivatives come from the equation, never from the iterations."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rvsd_jax.linalg.arrays import Tree, tolerance
+from rvsd_jax.linalg.krylov import conjugate_gradients
+
+Solver = Callable[[Callable[[Any], Any], Any], Any]
+
+
+def self_adjoint_solve(apply: Callable[[Tree], Tree], b: Tree, solve: Solver) -> Tree:
+    """Solve ``apply(x) = b`` for a self-adjoint map, differentiably in both.
+
+    ``solve(apply, b)`` need only be right at the present values: it is never differentiated.
+    """
+
+    def conj(tree: Any) -> Any:
+        return jax.tree.map(jnp.conj, tree)
+
+    def solve_transposed(transposed: Callable[[Any], Any], y: Any) -> Any:
+        return conj(solve(lambda x: conj(transposed(conj(x))), conj(y)))
+
+    return lax.custom_linear_solve(apply, b, solve, solve_transposed)
+
+
+def as_root(equation: Callable[[Tree], Tree], solution: Tree, solve: Solver) -> Tree:
+    """Return a known root of ``equation``, with its derivatives in what the equation closes over.
+
+    The Jacobian of the equation at the root must be self-adjoint, and ``solve`` inverts it.
+    """
+    return lax.custom_root(
+        equation,
+        lax.stop_gradient(solution),
+        lambda _, x: x,
+        lambda jacobian, b: self_adjoint_solve(jacobian, b, solve),
+    )
+
+
+def solve_to_rounding(
+    apply: Callable[[Tree], Tree], b: Tree, precondition: Callable[[Tree], Tree], max_steps: int
+) -> Tree:
+    """Conjugate gradients for a derivative: NaN, not a wrong value, if it does not converge."""
+    target = tolerance(jax.tree.leaves(b)[0])
+    x, remaining = conjugate_gradients(
+        apply, b, precondition=precondition, rtol=target**0.8, max_steps=max_steps
+    )
+    poison: Array = jnp.where(remaining < target**0.5, 1, jnp.nan)
+    return jax.tree.map(lambda leaf: leaf * poison.astype(leaf.dtype), x)

@@ -1,0 +1,97 @@
+"""Factorisations of one matrix that are safe under ``vmap``. None has a derivative.
+
+Before version 0.11.2, jaxlib spreads a batch of more than 2e5 estimated flops over its
+thread pool and blocks until it is done, so two independent calls can wait on each other for
+ever. Every factorisation in the package comes through here and stays below that threshold.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rvsd_jax.linalg.arrays import eye_like
+from rvsd_jax.linalg.batching import chunked
+
+_INLINE_FLOPS = 199_999
+
+
+def _kernel(flops: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Wrap a kernel that jaxlib costs at most ``flops`` · rows · columns · min(rows, columns)."""
+
+    def size(*args: jax.ShapeDtypeStruct) -> int | None:
+        if jax.__version_info__ >= (0, 11, 2):
+            return None
+        rows, columns = (max(a.shape[axis] for a in args) for axis in (0, 1))
+        complex_factor = 3 if jnp.issubdtype(args[0].dtype, jnp.complexfloating) else 1
+        return int(_INLINE_FLOPS / (flops * complex_factor * rows * columns * min(rows, columns)))
+
+    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
+        call = chunked(function, size)
+        return lambda *args: call(*lax.stop_gradient(args))
+
+    return wrap
+
+
+def _finite(a: Array) -> Array:
+    """Iterative LAPACK routines may fail to return on entries that are not finite."""
+    return jnp.where(jnp.isfinite(a), a, 0)
+
+
+@_kernel(1)
+def cholesky(a: Array) -> Array:
+    """The upper factor R of a Hermitian a = Rᴴ R; NaN unless it is positive definite."""
+    # LAPACK stores columns, so these transposes are the ones that move no data.
+    return lax.linalg.cholesky(a.T, symmetrize_input=False).T
+
+
+@_kernel(1)
+def cholesky_solve(factor: Array, rows: Array) -> Array:
+    """Solve Rᴴ R x = b for each row b."""
+    return jax.scipy.linalg.cho_solve((factor.T, True), rows.T.conj()).T.conj()
+
+
+@_kernel(1)
+def inverse_cholesky(a: Array) -> Array:
+    """The upper triangular T with Tᴴ a T = I; NaN unless ``a`` is positive definite."""
+    factor = lax.linalg.cholesky(a, symmetrize_input=False)
+    return lax.linalg.triangular_solve(
+        factor, eye_like(a), lower=True, transpose_a=True, conjugate_a=True
+    )
+
+
+@_kernel(1)
+def inverse(a: Array) -> Array:
+    """The inverse by LU with partial pivoting."""
+    return jnp.linalg.inv(a)
+
+
+@_kernel(4)
+def qr(a: Array) -> tuple[Array, Array]:
+    """The reduced Householder QR factorisation."""
+    q, r = jnp.linalg.qr(a)
+    return q, r
+
+
+@_kernel(10)
+def eigh(a: Array) -> tuple[Array, Array]:
+    """Ascending eigenvalues and eigenvectors of a Hermitian matrix."""
+    vectors, values = lax.linalg.eigh(_finite(a), symmetrize_input=False)
+    return values, vectors
+
+
+@_kernel(30)
+def eig(a: Array) -> tuple[Array, Array]:
+    """Eigenvalues and right eigenvectors of a general matrix."""
+    values, vectors = lax.linalg.eig(_finite(a), compute_left_eigenvectors=False)
+    return values, vectors
+
+
+@_kernel(math.inf)  # jaxlib spreads even two small SVDs over threads.
+def svd(a: Array) -> tuple[Array, Array, Array]:
+    """The reduced singular value decomposition (u, s, vᴴ)."""
+    u, s, vh = jnp.linalg.svd(_finite(a), full_matrices=False)
+    return u, s, vh

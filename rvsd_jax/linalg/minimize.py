@@ -1,0 +1,135 @@
+"""Least-squares polishing: Levenberg–Marquardt steps, and derivatives of the minimiser."""
+
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rvsd_jax.linalg.arrays import add_scaled, epsilon, inner, select, tolerance
+from rvsd_jax.linalg.implicit import as_root, solve_to_rounding
+
+_DERIVATIVE_STEPS = 100
+
+
+class LeastSquares(Protocol):
+    """A pytree that holds the data of a problem. Points and steps are pytrees too."""
+
+    def zero_step(self, point: Any) -> Any:
+        """A step of zeros."""
+
+    def move(self, point: Any, step: Any) -> Any:
+        """A smooth chart around ``point``, which ignores any redundant part of the step."""
+
+    def settle(self, point: Any) -> Any:
+        """Restore exactly any normalisation that ``move`` keeps only to first order."""
+
+    def slope(self, point: Any) -> tuple[Array, Any]:
+        """Half the squared residual, for data of norm about 1, and its gradient in the chart."""
+
+    def solve(self, point: Any, gradient: Any, damping: Array, rtol: Array) -> Any:
+        """Apply the inverse of the damped Gauss–Newton matrix, to about this accuracy."""
+
+    def length(self, point: Any, step: Any) -> Array:
+        """How far a step moves the answer, in relative terms."""
+
+
+class Minimum(NamedTuple):
+    point: Any
+    converged: Array
+
+
+class _State(NamedTuple):
+    best: Any
+    loss: Array
+    gradient: Any
+    trial: Any
+    promised: Array
+    damping: Array
+    length: Array
+    converged: Array
+    steps: Array
+
+
+def descend(problem: LeastSquares, start: Any, max_steps: int) -> Minimum:
+    """Minimise from ``start``, without derivatives.
+
+    The result never has a larger loss than the start, beyond rounding.
+    """
+    problem, start = lax.stop_gradient((problem, start))
+    zero = problem.zero_step(start)
+    like = jax.tree.leaves(zero)[0]
+    eps = epsilon(like)
+    # Stopping this far inside the noise leaves finite differences good to seven digits, or to
+    # six for the largest problems, where a step takes seconds.
+    fraction = 1e-8 if like.size < 512**2 else 1e-7
+
+    def step(state: _State) -> _State:
+        loss, gradient = problem.slope(state.trial)
+        rounding = 16 * eps * (jnp.sqrt(loss) + eps)
+        accept = loss <= state.loss + rounding
+        best, gradient = select(accept, (state.trial, gradient), (state.best, state.gradient))
+        gain = (state.loss - loss + rounding) / (state.promised + rounding)
+        damping = jnp.where(
+            accept,
+            state.damping * jnp.where(gain > 0.6, 0.1, jnp.where(gain > 0.25, 1, 3)),
+            jnp.maximum(10 * state.damping, 1e-3),
+        )
+        loss = jnp.where(accept, loss, state.loss)
+        # Gauss–Newton contracts by about the size of the residual; solving finer is wasted.
+        residual = jnp.sqrt(2 * loss)
+        rtol = jnp.clip(residual, 1e-4, 0.03)
+        direction = problem.solve(best, gradient, damping, rtol)
+        length, promised = problem.length(best, direction), inner(gradient, direction) / 2
+        rate = jnp.clip(length / state.length, rtol, 1)
+        accurate = length * rate <= jnp.maximum(tolerance(like), fraction * residual)
+        # Steps that have stopped shrinking this far down are rounding error.
+        stalled = (rate == 1) & (promised < rounding)
+        converged = (damping < 1e-2) & (accurate | stalled)
+        return _State(
+            best=best,
+            loss=loss,
+            gradient=gradient,
+            trial=problem.move(best, add_scaled(zero, -1, direction)),
+            promised=promised,
+            damping=damping,
+            length=length,
+            converged=converged,
+            steps=state.steps + 1,
+        )
+
+    def unfinished(state: _State) -> Array:
+        return ~state.converged & (state.steps < max_steps) & (state.damping < 1e4)
+
+    one = jnp.ones((), like.real.dtype)
+    state = _State(
+        start, one * jnp.inf, zero, start, one, 0 * one, one, jnp.asarray(False), jnp.int32(0)
+    )
+    state = lax.while_loop(unfinished, step, state)
+    return Minimum(select(state.converged, state.trial, state.best), state.converged)
+
+
+@jax.custom_jvp
+def as_minimizer(problem: LeastSquares, point: Any) -> Any:
+    """Return a known minimiser, with its derivatives in the problem's data."""
+    return point
+
+
+@as_minimizer.defjvp
+def _as_minimizer_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    fixed, point = lax.stop_gradient(primals)
+    zero = fixed.zero_step(point)
+    one = jnp.ones((), jax.tree.leaves(zero)[0].real.dtype)
+
+    def solve(hessian: Any, b: Any) -> Any:
+        return solve_to_rounding(
+            hessian, b, lambda r: fixed.solve(point, r, 0 * one, 1e-3 * one), _DERIVATIVE_STEPS
+        )
+
+    def minimizer(problem: LeastSquares) -> Any:
+        def chart(step: Any) -> Any:
+            return problem.settle(problem.move(point, step))
+
+        return chart(as_root(lambda step: problem.slope(chart(step))[1], zero, solve))
+
+    return jax.jvp(minimizer, primals[:1], tangents[:1])

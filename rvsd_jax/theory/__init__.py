@@ -1,0 +1,1 @@
+"""Random models, error bounds and sensitivity."""

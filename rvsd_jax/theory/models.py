@@ -1,0 +1,141 @@
+"""Random instances whose true decomposition is known."""
+
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from rvsd_jax.core.options import Dims, Sizes, block_sizes, positive_integer, size_labels
+from rvsd_jax.core.result import Blocks
+from rvsd_jax.linalg.arrays import dagger, inner, matmul
+from rvsd_jax.linalg.factors import orthonormalize
+from rvsd_jax.linalg.limits import require_memory
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Instance(Blocks):
+    """A problem and its answer: the true bases, under the same names as in a decomposition."""
+
+    operators: Array = field(repr=False)
+    """The noisy operators, with shape (m, dim V, dim U)."""
+    clean: Array = field(repr=False)
+    """The operators before noise."""
+    domain: Array | None = field(repr=False)
+    """Columns spanning the noisy U, if U lies in a larger space."""
+    codomain: Array | None = field(repr=False)
+    """Columns spanning the noisy V, if V lies in a larger space."""
+
+
+def planted(
+    key: Array,
+    dims: Dims,
+    m: int = 5,
+    *,
+    kappa: ArrayLike = 1.0,
+    noise: ArrayLike = 0.0,
+    ambient: tuple[int, int] | None = None,
+    subspace_noise: ArrayLike = 0.0,
+    dtype: Any = None,
+) -> Instance:
+    """Draw B_i = N · blockdiag · M⁻¹ with Gaussian blocks, and add Gaussian noise.
+
+    Args:
+        key: A JAX random key.
+        dims: Block sizes, such as (3, 4), or (dim U_j, dim V_j) pairs.
+        m: The number of operators.
+        kappa: The condition number of M and of N. Their singular vectors are uniformly random
+            and their singular values evenly spaced on a log scale.
+        noise: ‖ΔB‖_F / ‖B‖_F.
+        ambient: Dimensions of larger spaces that hold U and V. The operators vanish across U.
+        subspace_noise: The relative Frobenius noise in ``domain`` and ``codomain``.
+        dtype: Real or complex; JAX's default float if None.
+
+    ``kappa`` and both noise levels may be traced.
+    """
+    sizes = block_sizes(dims)
+    inside = tuple(len(labels) for labels in size_labels(sizes))
+    if ambient is not None:
+        ambient = block_sizes([ambient])[0]
+        if ambient[0] < inside[0] or ambient[1] < inside[1]:
+            raise ValueError(f"ambient {ambient} cannot hold (dim U, dim V) = {inside}")
+    for name, value, least in (
+        ("kappa", kappa, 1),
+        ("noise", noise, 0),
+        ("subspace_noise", subspace_noise, 0),
+    ):
+        if not isinstance(value, jax.core.Tracer) and not least <= float(value) < np.inf:  # type: ignore[arg-type]
+            raise ValueError(f"{name} must be finite and at least {least}, not {value}")
+    dtype = jnp.zeros((), float if dtype is None else dtype).dtype
+    if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < 4:
+        raise ValueError(f"dtype must be a real or complex type of 32 bits or more, not {dtype}")
+    m = positive_integer("m", m)
+    require_memory(8 * (m + 2) * max(ambient or inside) ** 2, dtype, "this instance")
+    return _planted(key, sizes, m, ambient, dtype, kappa, noise, subspace_noise)
+
+
+def gaussians(key: Array, shapes: list[tuple[int, ...]], dtype: Any) -> list[Array]:
+    """Several Gaussian arrays from one draw, the same in single and double precision."""
+    ends = np.cumsum([np.prod(shape) for shape in shapes])
+    single = jnp.complex64 if jnp.issubdtype(dtype, jnp.complexfloating) else jnp.float32
+    parts = jnp.split(jax.random.normal(key, (ends[-1],), single).astype(dtype), ends[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def add_noise(clean: Array, direction: Array, noise: ArrayLike) -> Array:
+    """Move along ``direction`` by ``noise`` times the Frobenius norm of ``clean``."""
+    scale = jnp.sqrt(inner(clean, clean) / inner(direction, direction))
+    return clean + direction * (jnp.asarray(noise, scale.dtype) * scale)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+def _planted(
+    key: Array,
+    sizes: Sizes,
+    m: int,
+    ambient: tuple[int, int] | None,
+    dtype: Any,
+    kappa: Array,
+    noise: Array,
+    subspace_noise: Array,
+) -> Instance:
+    u_labels, v_labels = map(jnp.asarray, size_labels(sizes))
+    dim_u, dim_v = len(u_labels), len(v_labels)
+    rows_u, rows_v = ambient or (dim_u, dim_v)
+    shapes = [(m, dim_v, dim_u), (m, rows_v, rows_u), (dim_u, dim_u), (dim_v, dim_v)]
+    shapes += [(rows_u, dim_u), (rows_v, dim_v)] * (1 if ambient is None else 2)
+    blocks, direction, *draws = gaussians(key, shapes, dtype)
+    right_u, right_v, span_u, span_v = (orthonormalize(x).basis for x in draws[:4])
+
+    def scales(dim: int) -> Array:
+        exponents = jnp.linspace(-0.5, 0.5, dim, dtype=blocks.real.dtype)[None, :]
+        return jnp.asarray(kappa, exponents.dtype) ** exponents
+
+    u, v = matmul(span_u * scales(dim_u), right_u), matmul(span_v * scales(dim_v), right_v)
+    u_inverse = dagger(matmul(span_u / scales(dim_u), right_u))
+    blocks = jnp.where((v_labels[:, None] == u_labels[None, :])[None], blocks, 0)
+    clean = matmul(v, matmul(blocks, u_inverse))
+    instance = Instance(
+        u_basis=orthonormalize(u, u_labels).basis,
+        u_labels=u_labels,
+        v_basis=orthonormalize(v, v_labels).basis,
+        v_labels=v_labels,
+        num_blocks=len(sizes),
+        dims=sizes,
+        operators=add_noise(clean, direction, noise),
+        clean=clean,
+        domain=None,
+        codomain=None,
+    )
+    if ambient is None:
+        return instance
+    return replace(
+        instance,
+        domain=add_noise(span_u, draws[4], subspace_noise),
+        codomain=add_noise(span_v, draws[5], subspace_noise),
+    )

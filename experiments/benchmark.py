@@ -30,6 +30,10 @@ def error(result: rv.Decomposition, truth: rv.Instance) -> jax.Array:
     return rv.match_blocks(result, truth).distances.max() / NOISE
 
 
+def keeping(results: list[Any], call: Any, *args: Any) -> None:
+    results.append(jax.block_until_ready(call(*args)))
+
+
 def batched(size: int = 512) -> None:
     columns = "blocks", "m", "method", "µs a trial", "SciPy µs", "ratio", "error", "compile s", "MB"
     header(f"jit(vmap(decompose)) over {size} trials", *columns)
@@ -62,9 +66,7 @@ def single(sizes: tuple[int, ...] = (64, 128, 256, 1024)) -> None:
             times, errors = [], []
             for truth in truths:
                 latest: list[Any] = []
-                times.append(
-                    seconds(lambda t=truth: latest.append(jax.block_until_ready(call(t.operators))))
-                )  # noqa: B023
+                times.append(seconds(keeping, latest, call, truth.operators))
                 errors.append(error(latest[-1], truth))
             each = np.median(times)
             versus = ("", "") if peer is None else (peer, peer / each)

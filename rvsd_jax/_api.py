@@ -13,7 +13,8 @@ from rvsd_jax.core.null_space import NullSpace, null_space
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Decomposition, DecompositionError
 from rvsd_jax.core.status import Status
-from rvsd_jax.theory.models import Instance, planted
+from rvsd_jax.core.uncertainty import error_estimate
+from rvsd_jax.theory.models import Instance, cramer_rao_error, planted
 
 __all__ = [
     "AdjointOperator",
@@ -25,8 +26,10 @@ __all__ = [
     "Split",
     "Status",
     "adjoint_operator",
+    "cramer_rao_error",
     "decompose",
     "eigen_split",
+    "error_estimate",
     "match_blocks",
     "null_space",
     "planted",

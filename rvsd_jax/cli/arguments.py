@@ -64,8 +64,8 @@ def _add_decompose(command: argparse.ArgumentParser) -> None:
     add("--codomain", metavar="NAME", help="the variable whose columns span V")
     add(
         "--method",
-        choices=("published", "spectral"),
-        default="spectral",
+        choices=("published", "spectral", "refined"),
+        default="refined",
         help="default: %(default)s",
     )
     add(

@@ -160,7 +160,10 @@ def split_large(
     problem = OffBlock(
         operator.stack, u_labels, v_labels, coupling._replace(rough=gap**2 > _NARROW)
     )
-    point, converged = descend(problem, (basis, dual), _MAX_STEPS)
+    # Stopping this far inside the noise leaves finite differences good to seven digits, or to
+    # six for the largest problems, where a step takes seconds.
+    precision = 1e-8 if len(basis) < 512 else 1e-7
+    point, converged = descend(problem, (basis, dual), _MAX_STEPS, precision)
     floor = _floor(_transform(stack, point), u_labels, v_labels, numbers)
     basis, dual = as_minimizer(problem, point)
     u_basis, v_basis = lift(operator.frame, basis, inverse(dagger(dual)))

@@ -10,7 +10,7 @@ from jax import Array
 from rvsd_jax.linalg.arrays import as_inexact
 from rvsd_jax.linalg.limits import require_memory
 
-Method = Literal["published", "spectral"]
+Method = Literal["published", "spectral", "refined"]
 Solver = Literal["auto", "dense", "iterative"]
 Dims = Sequence[int | Sequence[int]]
 Sizes = tuple[tuple[int, int], ...]

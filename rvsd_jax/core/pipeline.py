@@ -5,7 +5,7 @@ from functools import partial
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rvsd_jax.core.adjoint import adjoint_operator
@@ -14,7 +14,8 @@ from rvsd_jax.core.eigen_split import Split, eigen_split
 from rvsd_jax.core.null_space import null_space
 from rvsd_jax.core.options import Dims, Method, Solver
 from rvsd_jax.core.problem import Plan, make_plan, prepare
-from rvsd_jax.core.report import report
+from rvsd_jax.core.refinement import refine
+from rvsd_jax.core.report import read_blocks, report
 from rvsd_jax.core.result import Decomposition, DecompositionError
 from rvsd_jax.core.status import Margins
 from rvsd_jax.core.whitening import to_stack
@@ -34,8 +35,13 @@ def _run(
     plan: Plan, operators: Array, domain: Array | None, codomain: Array | None, key: Array | None
 ) -> Decomposition:
     problem = prepare(plan, operators, domain, codomain)
-    split, margins = _find_blocks(to_stack(problem.stack), plan, key)
-    return report(plan, problem, split, margins)
+    refined = plan.method == "refined"
+    start = lax.stop_gradient(problem) if refined else problem
+    split, margins = _find_blocks(to_stack(start.stack), plan, key)
+    fit = read_blocks(start, split, margins)
+    if refined:
+        fit = refine(problem.data, fit, plan.num_blocks)
+    return report(plan, problem, fit, margins)
 
 
 def decompose(
@@ -45,7 +51,7 @@ def decompose(
     dims: Dims | None = None,
     domain: ArrayLike | None = None,
     codomain: ArrayLike | None = None,
-    method: Method = "spectral",
+    method: Method = "refined",
     solver: Solver = "auto",
     key: Array | None = None,
     check: bool = True,
@@ -62,7 +68,8 @@ def decompose(
         domain: Columns that span a noisy U inside the operators' input space.
         codomain: Columns that span a noisy V inside their output space.
         method: "published" is the algorithm of Chandra, Garg, Kayal, Mittal and Sinha
-            (ITCS 2024). "spectral" whitens first and spaces the eigenvalues evenly.
+            (ITCS 2024). "spectral" whitens first and spaces the eigenvalues evenly. "refined"
+            then fits least squares, which is as accurate as the data allow.
         solver: "dense" factorises, "iterative" is matrix-free, "auto" picks by size.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: Whether a failure raises (plain call) or gives NaN bases (under a

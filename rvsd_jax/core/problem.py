@@ -75,7 +75,7 @@ def make_plan(
             "times the other; pass dims that add up to the true dimensions"
         )
     # One block is the whole space by any method, and whitening judges that best.
-    method = "spectral" if count == 1 else method
+    method = "spectral" if count == 1 and (method == "published" or sizes is None) else method
     large = method != "published" and dim_u > options.SMALL
     shape = (dim_v, m, dim_u)
     solver = options.choose_solver(solver, shape, operators.dtype, 1 if large else count)

@@ -102,6 +102,8 @@ class Decomposition(Blocks):
     """The rough size of the largest subspace error, which decides between ok and too noisy."""
     status: Array
     """An integer from :class:`Status`."""
+    domain_given: bool = field(default=False, repr=False, metadata={"static": True})
+    """Whether the operators were restricted to a ``domain``."""
 
     @property
     def ok(self) -> Array:

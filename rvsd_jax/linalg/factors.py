@@ -40,6 +40,11 @@ def _same_label(labels: Array | None) -> Array | bool:
     return True if labels is None else labels[:, None] == labels[None, :]
 
 
+def on_label(a: Array, labels: Array) -> Array:
+    """The diagonal blocks of a square matrix."""
+    return jnp.where(_same_label(labels), a, 0)
+
+
 def off_label(a: Array, labels: Array) -> Array:
     """A square matrix with its diagonal blocks set to zero."""
     return jnp.where(_same_label(labels), 0, a)

@@ -47,12 +47,13 @@ class _State(NamedTuple):
     promised: Array
     damping: Array
     length: Array
+    remaining: Array
     converged: Array
     steps: Array
 
 
-def descend(problem: LeastSquares, start: Any, max_steps: int) -> Minimum:
-    """Minimise from ``start``, without derivatives.
+def descend(problem: LeastSquares, start: Any, max_steps: int, precision: float) -> Minimum:
+    """Minimise from ``start``, without derivatives, to within ``precision`` times the residual.
 
     The result never has a larger loss than the start, beyond rounding.
     """
@@ -60,9 +61,6 @@ def descend(problem: LeastSquares, start: Any, max_steps: int) -> Minimum:
     zero = problem.zero_step(start)
     like = jax.tree.leaves(zero)[0]
     eps = epsilon(like)
-    # Stopping this far inside the noise leaves finite differences good to seven digits, or to
-    # six for the largest problems, where a step takes seconds.
-    fraction = 1e-8 if like.size < 512**2 else 1e-7
 
     def step(state: _State) -> _State:
         loss, gradient = problem.slope(state.trial)
@@ -78,11 +76,13 @@ def descend(problem: LeastSquares, start: Any, max_steps: int) -> Minimum:
         loss = jnp.where(accept, loss, state.loss)
         # Gauss–Newton contracts by about the size of the residual; solving finer is wasted.
         residual = jnp.sqrt(2 * loss)
-        rtol = jnp.clip(residual, 1e-4, 0.03)
+        goal = jnp.maximum(tolerance(like), precision * residual)
+        needed = jnp.maximum(residual, goal / (10 * state.remaining))
+        rtol = jnp.clip(needed, max(1e-4, precision / 10), 0.03)
         direction = problem.solve(best, gradient, damping, rtol)
         length, promised = problem.length(best, direction), inner(gradient, direction) / 2
         rate = jnp.clip(length / state.length, rtol, 1)
-        accurate = length * rate <= jnp.maximum(tolerance(like), fraction * residual)
+        accurate = length * rate <= goal
         # Steps that have stopped shrinking this far down are rounding error.
         stalled = (rate == 1) & (promised < rounding)
         converged = (damping < 1e-2) & (accurate | stalled)
@@ -94,6 +94,7 @@ def descend(problem: LeastSquares, start: Any, max_steps: int) -> Minimum:
             promised=promised,
             damping=damping,
             length=length,
+            remaining=length * rate,
             converged=converged,
             steps=state.steps + 1,
         )
@@ -103,10 +104,12 @@ def descend(problem: LeastSquares, start: Any, max_steps: int) -> Minimum:
 
     one = jnp.ones((), like.real.dtype)
     state = _State(
-        start, one * jnp.inf, zero, start, one, 0 * one, one, jnp.asarray(False), jnp.int32(0)
+        start, one * jnp.inf, zero, start, one, 0 * one, one, one, jnp.asarray(False), jnp.int32(0)
     )
     state = lax.while_loop(unfinished, step, state)
-    return Minimum(select(state.converged, state.trial, state.best), state.converged)
+    # Under heavy noise the last digits come slowly, long after they have stopped mattering.
+    close = (state.damping < 1) & (state.length < 0.03 * jnp.sqrt(2 * state.loss))
+    return Minimum(select(state.converged, state.trial, state.best), state.converged | close)
 
 
 @jax.custom_jvp

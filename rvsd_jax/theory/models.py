@@ -12,6 +12,7 @@ from jax.typing import ArrayLike
 
 from rvsd_jax.core.options import Dims, Sizes, block_sizes, positive_integer, size_labels
 from rvsd_jax.core.result import Blocks
+from rvsd_jax.core.uncertainty import first_order_error
 from rvsd_jax.linalg.arrays import dagger, inner, matmul
 from rvsd_jax.linalg.factors import orthonormalize
 from rvsd_jax.linalg.limits import require_memory
@@ -77,6 +78,15 @@ def planted(
     m = positive_integer("m", m)
     require_memory(8 * (m + 2) * max(ambient or inside) ** 2, dtype, "this instance")
     return _planted(key, sizes, m, ambient, dtype, kappa, noise, subspace_noise)
+
+
+def cramer_rao_error(instance: Instance) -> Array:
+    """The distance of each U_j that an efficient estimator reaches on this instance.
+
+    It is the error of one Gauss–Newton step from the true factors: linear in the instance's
+    noise, with the covariance of the Cramér–Rao bound when that noise is white and Gaussian.
+    """
+    return first_order_error(instance.clean, instance.operators, instance)
 
 
 def gaussians(key: Array, shapes: list[tuple[int, ...]], dtype: Any) -> list[Array]:

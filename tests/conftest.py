@@ -1,0 +1,53 @@
+import os
+import tempfile
+from pathlib import Path
+
+import jax
+import pytest
+from hypothesis import settings
+
+jax.config.update("jax_enable_x64", True)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache():
+    """Commands under test keep their compilation cache out of the user's home."""
+    with tempfile.TemporaryDirectory() as folder, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", folder)
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def release_compiled_code():
+    """Each executable holds memory maps, and a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the public data sets are not in ../shared/data")
+    return folder
+
+
+@pytest.fixture
+def rvsd(capsys, tmp_path, monkeypatch):
+    """Run the command in this process, in an empty folder: (exit status, output, errors)."""
+    from rvsd_jax.cli import main
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(main, "configure_jax", lambda: None)
+
+    def run(*args):
+        try:
+            status = main.main([str(x) for x in args])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run

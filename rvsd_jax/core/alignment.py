@@ -163,7 +163,7 @@ def split_large(
     # Stopping this far inside the noise leaves finite differences good to seven digits, or to
     # six for the largest problems, where a step takes seconds.
     precision = 1e-8 if len(basis) < 512 else 1e-7
-    point, converged = descend(problem, (basis, dual), _MAX_STEPS, precision)
+    point, converged, _ = descend(problem, (basis, dual), _MAX_STEPS, precision)
     floor = _floor(_transform(stack, point), u_labels, v_labels, numbers)
     basis, dual = as_minimizer(problem, point)
     u_basis, v_basis = lift(operator.frame, basis, inverse(dagger(dual)))

@@ -126,7 +126,9 @@ class BlockModel:
             mixing = on_label(sum_inner(point.blocks, on_rows), self.u_labels)
             rows = gradient.rows + matmul(mixing - self._mixing(point, gradient.rows), point.rows)
             b = Factors(project(v_map, on_rows), cross(u_map, rows))
-            x, _ = conjugate_gradients(apply, b, rtol=rtol, max_steps=_MAX_INNER_STEPS)
+            # A loose solve belongs to a poor point, where a short step serves as well.
+            limit = jnp.minimum(1 / rtol, _MAX_INNER_STEPS)
+            x, _ = conjugate_gradients(apply, b, rtol=rtol, max_steps=limit)
             rows = matmul(u_map, x.rows)
             moved = premultiply(v_map, x.blocks) + times(point.blocks, self._mixing(point, rows))
             return self._chart(point, Factors(moved, rows))

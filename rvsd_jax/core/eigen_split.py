@@ -14,7 +14,7 @@ from rvsd_jax.linalg.arrays import einsum, matmul, probe
 from rvsd_jax.linalg.factors import orthonormalize, simple_eigenvectors
 from rvsd_jax.linalg.invariant import dominant_projector
 
-_PURIFYING_STEPS = 4
+_SQUARINGS = 3
 
 
 @jax.tree_util.register_dataclass
@@ -62,14 +62,21 @@ def idempotents(space: NullSpace, element: Array) -> tuple[Array, Array]:
     return values, vectors * matmul(dual, identity)[None, :]
 
 
-def eigen_split(space: NullSpace, *, dims: Dims | None = None, key: Array | None = None) -> Split:
+def eigen_split(
+    space: NullSpace,
+    *,
+    dims: Dims | None = None,
+    key: Array | None = None,
+    evenness: Array | float = 0.0,
+) -> Split:
     """Split U and V along the eigenvectors of a random element of the adjoint algebra.
 
     This is the published step: one element, then the top singular vectors of each estimated
     projector. A whitened space gets the "spectral" variant: a second element with evenly spaced
     eigenvalues, then each projector's invariant subspace.
 
-    Blocks come in the order of ``dims``, or else from small to large.
+    Blocks come in the order of ``dims``, or else from small to large. Heavy noise scatters the
+    traces that give their sizes; an ``evenness`` from 0 to 1 pulls them toward their mean.
     """
     sizes = None if dims is None else block_sizes(dims)
     if sizes is not None:
@@ -77,18 +84,18 @@ def eigen_split(space: NullSpace, *, dims: Dims | None = None, key: Array | None
         held = (*space.d.shape[:2], space.e.shape[1])
         if asked != held:
             raise ValueError(f"dims give (blocks, dim U, dim V) = {asked}; the space has {held}")
-    return _split(space, sizes, key)
+    return _split(space, sizes, key, evenness)
 
 
 @partial(jax.jit, static_argnums=1)
-def _split(space: NullSpace, sizes: Sizes | None, key: Array | None) -> Split:
+def _split(space: NullSpace, sizes: Sizes | None, key: Array | None, evenness: Array) -> Split:
     values, coordinates = idempotents(space, random_element(space, key))
     if space.frame is not None:
         spaced = rank_of(values.real).astype(values.dtype)
         _, coordinates = idempotents(space, matmul(coordinates, spaced))
     on_u, on_v = (einsum("aj,aik->jik", coordinates, basis) for basis in (space.d, space.e))
 
-    ranks_u, ranks_v = _ranks(on_u), _ranks(on_v)
+    ranks_u, ranks_v = _ranks(on_u, evenness), _ranks(on_v, evenness)
     diagonals = jnp.diagonal(on_u, axis1=1, axis2=2).real
     slots, u_labels, v_labels, sizes_match = arrange(
         ranks_u, ranks_v, diagonals, on_v.shape[1], sizes
@@ -154,10 +161,11 @@ def _trace(matrices: Array) -> Array:
     return jnp.sum(jnp.diagonal(matrices, axis1=1, axis2=2), axis=1)
 
 
-def _ranks(projectors: Array) -> Array:
+def _ranks(projectors: Array, evenness: Array) -> Array:
     """The traces, rounded so that each is at least 1 and they add up to the dimension."""
     count, dim, _ = projectors.shape
     spare = jnp.maximum(jnp.nan_to_num(_trace(projectors).real) - 1, 0) + 1e-3
+    spare = spare + evenness * (jnp.mean(spare) - spare)
     ends = jnp.round(jnp.cumsum(spare) * (dim - count) / jnp.sum(spare)).astype(jnp.int32)
     return jnp.diff(ends, prepend=0) + 1
 
@@ -170,10 +178,9 @@ def _defect(projectors: Array, ranks: Array) -> Array:
 
 
 def _purify(projectors: Array) -> Array:
-    """P ← 3P² − 2P³ keeps the invariant subspaces and squares the eigenvalues' errors."""
-    for _ in range(_PURIFYING_STEPS):
-        square = matmul(projectors, projectors)
-        projectors = 3 * square - 2 * matmul(square, projectors)
+    """A power of P keeps its invariant subspaces and crushes the eigenvalues near 0."""
+    for _ in range(_SQUARINGS):
+        projectors = matmul(projectors, projectors)
     return projectors
 
 

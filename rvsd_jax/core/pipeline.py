@@ -2,45 +2,49 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.typing import ArrayLike
 
-from rvsd_jax.core.adjoint import adjoint_operator
+from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
 from rvsd_jax.core.alignment import split_large
-from rvsd_jax.core.eigen_split import Split, eigen_split
+from rvsd_jax.core.eigen_split import eigen_split
 from rvsd_jax.core.null_space import null_space
 from rvsd_jax.core.options import Dims, Method, Solver
-from rvsd_jax.core.problem import Plan, make_plan, prepare
+from rvsd_jax.core.problem import Plan, Problem, make_plan, prepare
 from rvsd_jax.core.refinement import refine
-from rvsd_jax.core.report import read_blocks, report
+from rvsd_jax.core.report import Fit, read_blocks, report
 from rvsd_jax.core.result import Decomposition, DecompositionError
 from rvsd_jax.core.status import Margins
 from rvsd_jax.core.whitening import to_stack
 
 
-def _find_blocks(operators: Array, plan: Plan, key: Array | None) -> tuple[Split, Margins]:
-    adjoint = adjoint_operator(operators, whiten=plan.method != "published")
+def _find_blocks(
+    plan: Plan, problem: Problem, adjoint: AdjointOperator, key: Array | None, evenness: Any = 0.0
+) -> tuple[Fit, Margins]:
     if plan.one_element:
-        return split_large(adjoint, plan.num_blocks, plan.sizes, key)
-    algebra = null_space(adjoint, plan.num_blocks, solver=plan.solver)
-    split = eigen_split(algebra, dims=plan.sizes, key=key)
-    return split, Margins(algebra.floor, algebra.gap, algebra.converged, algebra.balance)
+        split, margins = split_large(adjoint, plan.num_blocks, plan.sizes, key)
+    else:
+        algebra = null_space(adjoint, plan.num_blocks, solver=plan.solver)
+        split = eigen_split(algebra, dims=plan.sizes, key=key, evenness=evenness)
+        margins = Margins(algebra.floor, algebra.gap, algebra.converged, algebra.balance)
+    return read_blocks(problem, split, margins), margins
 
 
 @partial(jax.jit, static_argnums=0)
-def _run(
+def run(
     plan: Plan, operators: Array, domain: Array | None, codomain: Array | None, key: Array | None
 ) -> Decomposition:
+    """The compiled pipeline."""
     problem = prepare(plan, operators, domain, codomain)
-    refined = plan.method == "refined"
-    start = lax.stop_gradient(problem) if refined else problem
-    split, margins = _find_blocks(to_stack(start.stack), plan, key)
-    fit = read_blocks(start, split, margins)
-    if refined:
-        fit = refine(problem.data, fit, plan.num_blocks)
+    if plan.method == "refined":
+        fit, margins = refine(_find_blocks, plan, problem, key)
+    else:
+        adjoint = adjoint_operator(to_stack(problem.stack), whiten=plan.method == "spectral")
+        fit, margins = _find_blocks(plan, problem, adjoint, key)
     return report(plan, problem, fit, margins)
 
 
@@ -85,7 +89,7 @@ def decompose(
     [[2, 2], [3, 3]]
     """
     plan, arrays = make_plan(operators, num_blocks, dims, domain, codomain, method, solver)
-    result: Decomposition = _run(plan, *arrays, key)
+    result: Decomposition = run(plan, *arrays, key)
     return checked(result) if check else result
 
 

@@ -1,25 +1,43 @@
 """The "refined" method: the least-squares fit from the spectral start, and whether to trust it."""
 
+from collections.abc import Callable
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.block_model import BlockModel, Factors
 from rvsd_jax.core.options import SMALL
+from rvsd_jax.core.problem import Plan, Problem
 from rvsd_jax.core.report import TRUSTED, Fit
+from rvsd_jax.core.status import Margins
 from rvsd_jax.core.uncertainty import predicted_errors
-from rvsd_jax.core.whitening import on_blocks, premultiply, sum_inner, sum_outer, times
-from rvsd_jax.linalg.arrays import cross, dagger, inner, matmul, safe_sqrt
+from rvsd_jax.core.whitening import (
+    on_blocks,
+    premultiply,
+    sum_inner,
+    sum_outer,
+    times,
+    whiten_repeatedly,
+)
+from rvsd_jax.linalg.arrays import cross, dagger, epsilon, inner, matmul, safe_sqrt, select
 from rvsd_jax.linalg.batching import anywhere, chunked
 from rvsd_jax.linalg.factors import left_inverse, on_label, orient
 from rvsd_jax.linalg.minimize import as_minimizer, descend
 
+Starter = Callable[[Plan, Problem, AdjointOperator, Array | None, Any], tuple[Fit, Margins]]
+
 _MAX_STEPS = 60
-_CACHE_ENTRIES = 2**13  # A chunk of a batch iterates until its slowest trial is done.
+_CACHE_ENTRIES = 2**12  # A chunk of a batch iterates until its slowest trial is done.
 _CERTAIN = 0.05
 _LARGEST_RESIDUAL = 0.2
+# Under heavy noise, each amount of whitening leads to its own start, and the sizes found scatter.
+# The first start is the "spectral" answer.
+_PASSES = (1, 4, 8, 3, 16, 6, 2, 5, 10, 4)
+_EVENNESS = (0, 0, 0.8, 0.8, 0.8, 0, 0.4, 0.8, 0.8, 0.4)
 
 
 def _looks_like_noise(misfit: Array) -> Array:
@@ -34,42 +52,102 @@ def _looks_like_noise(misfit: Array) -> Array:
     return spread_out & (total < _LARGEST_RESIDUAL**2)
 
 
-def _search(
-    count: int, model: BlockModel, start: Factors, uncertainty: Array, balance: Array
-) -> tuple[Factors, Array, Array]:
-    """The minimiser, whether it converged, and its uncertainty given that of the start."""
+class _Best(NamedTuple):
+    start: Fit
+    point: Factors
+    converged: Array
+    loss: Array
+    score: Array
+
+
+def _attempt(
+    find: Starter, plan: Plan, problem: Problem, key: Array | None, number: Array
+) -> tuple[_Best, Margins]:
+    """Descend from one algebraic start."""
+    if len(_passes(plan)) > 1:
+        key = jax.random.key(0) if key is None else key
+        key = lax.cond(number == 0, lambda: key, lambda: jax.random.fold_in(key, number))
+    white = whiten_repeatedly(problem.stack, jnp.asarray(_passes(plan))[number])
+    evenness = jnp.asarray(_EVENNESS, problem.scale.dtype)[number] if plan.sizes is None else 0.0
+    start, margins = find(plan, problem, AdjointOperator(*white), key, evenness)
+    model = _model(problem.data, start)
     # Small problems converge until finite differences are good to seven digits. Large ones stop
     # at a hundredth of the noise, which takes a third of the time.
-    precision = 1e-8 if len(start.rows) <= 4 * SMALL else 1e-2
-    point, converged = descend(model, model.normalize(start), _MAX_STEPS, precision)
+    precision = 1e-8 if plan.dim_u <= 4 * SMALL else 1e-2
+    point = model.normalize(Factors(start.blocks, start.u_dual))
+    point, converged, loss = descend(model, point, _MAX_STEPS, precision)
+    # Starts may differ in their block sizes: compare them by Akaike's criterion.
+    entries = jnp.sum(start.v_labels[:, None] == start.u_labels[None, :], dtype=loss.dtype)
+    score = jnp.log(loss + 1e4 * epsilon(loss) ** 2) + 4 * entries / (plan.dim_u * plan.dim_v)
+    return _Best(start, point, converged, loss, jnp.nan_to_num(score, nan=jnp.inf)), margins
+
+
+def _passes(plan: Plan) -> tuple[int, ...]:
+    return _PASSES if plan.dim_u <= SMALL and plan.num_blocks > 1 else _PASSES[:1]
+
+
+def _model(data: Array, start: Fit) -> BlockModel:
+    norm = lax.stop_gradient(jnp.sqrt(inner(data, data)))
+    return BlockModel(data / norm, start.u_labels, start.v_labels)
+
+
+def _search(
+    find: Starter, plan: Plan, problem: Problem, key: Array | None
+) -> tuple[Fit, Factors, Margins]:
+    """Try starts until one is sure, or until several agree on the best fit."""
+    attempt = jax.jit(partial(_attempt, find, plan, problem, key))
+
+    def again(state: Any) -> Any:
+        best, margins, votes, number = state
+        new, latest = attempt(number)
+        first, same = number == 0, jnp.abs(new.score - best.score) < 1e-3
+        better = first | (~same & (new.score < best.score))
+        votes = jnp.where(better, 1, votes + same)
+        return select(better, new, best), select(first, latest, margins), votes, number + 1
+
+    def unsure(state: Any) -> Array:
+        best, _, votes, number = state
+        hopeful = 2 * best.loss < jnp.where(number < 2, 1, _LARGEST_RESIDUAL**2)
+        hopeful &= best.start.balance > 30 * epsilon(best.score)
+        unconfirmed = (best.start.uncertainty > TRUSTED / 2) & (votes < 3)
+        return (number == 0) | (hopeful & unconfirmed & (number < len(_passes(plan))))
+
+    zero = jnp.int32(0)
+    blank = jax.tree.map(jnp.zeros_like, attempt.eval_shape(zero))
+    if len(_passes(plan)) == 1:
+        (best, margins), votes = attempt(zero), zero + 1
+    else:
+        best, margins, votes, _ = lax.while_loop(unsure, again, (*blank, zero, zero))
+    start = best.start._replace(converged=best.converged)
+    model = _model(problem.data, start)
+    # A fit that several starts reach, and that leaves only noise, can redeem a poor start.
+    misfit = model.linearize(best.point).outside(model.data)
+    redeemed = _looks_like_noise(misfit) & (votes >= min(2, len(_passes(plan))))
 
     def judged() -> Array:
-        estimate = 2 * jnp.max(predicted_errors(model, point, count))
-        plausible = _looks_like_noise(model.linearize(point).outside(model.data))
-        return jnp.where(plausible | (uncertainty < TRUSTED), estimate, uncertainty)
+        estimate = 1.5 * jnp.max(predicted_errors(model, best.point, plan.num_blocks, samples=3))
+        return jnp.where(redeemed | (start.uncertainty < TRUSTED), estimate, start.uncertainty)
 
     # The estimate costs as much as several fits, so it waits until the verdict depends on it.
-    doubtful = uncertainty > _CERTAIN * balance
-    estimate = lax.cond(anywhere(doubtful), judged, lambda: uncertainty)
-    return point, converged, jnp.where(doubtful, estimate, uncertainty)
+    doubtful = start.uncertainty > _CERTAIN * start.balance
+    estimate = lax.cond(anywhere(doubtful), judged, lambda: start.uncertainty)
+    uncertainty = jnp.where(doubtful, estimate, start.uncertainty)
+    start = start._replace(uncertainty=uncertainty, sizes_match=start.sizes_match | redeemed)
+    return start, best.point, margins
 
 
 @cache
-def _batched(count: int) -> Any:
-    return chunked(partial(_search, count), lambda model, *_: _CACHE_ENTRIES // model.data.size)
-
-
-def refine(data: Array, start: Fit, count: int) -> Fit:
-    """Minimise ‖data − N · blockdiag · M⁻¹‖_F. Derivatives are those of the minimiser."""
-    start, norm = lax.stop_gradient((start, jnp.sqrt(inner(data, data))))
-    u_labels, v_labels = start.u_labels, start.v_labels
-    model = BlockModel(data / norm, u_labels, v_labels)
-    point, converged, uncertainty = _batched(count)(
-        lax.stop_gradient(model),
-        Factors(start.blocks, start.u_dual),
-        start.uncertainty,
-        start.balance,
+def _batched(find: Starter, plan: Plan) -> Any:
+    return chunked(
+        partial(_search, find, plan), lambda problem, _: _CACHE_ENTRIES // problem.data.size
     )
+
+
+def refine(find: Starter, plan: Plan, problem: Problem, key: Array | None) -> tuple[Fit, Margins]:
+    """Minimise ‖data − N · blockdiag · M⁻¹‖_F. Derivatives are those of the minimiser."""
+    start, point, margins = _batched(find, plan)(lax.stop_gradient(problem), key)
+    data, u_labels, v_labels = problem.data, start.u_labels, start.v_labels
+    model, norm = _model(data, start), lax.stop_gradient(jnp.sqrt(inner(data, data)))
     point = as_minimizer(model, point)
 
     left = model.linearize(point).left * norm
@@ -77,11 +155,10 @@ def refine(data: Array, start: Fit, count: int) -> Fit:
     v_basis = orient(left, v_labels)
     on_u, on_v = matmul(point.rows, u_basis), on_label(cross(v_basis, left), v_labels)
     misfit = data - premultiply(left, times(*point))
-    return start._replace(
+    fit = start._replace(
         u_basis=u_basis,
         v_basis=v_basis,
         blocks=on_blocks(premultiply(on_v, times(point.blocks, on_u)), u_labels, v_labels),
         residual=safe_sqrt(inner(misfit, misfit) / inner(data, data)),
-        uncertainty=uncertainty,
-        converged=converged,
     )
+    return fit, margins

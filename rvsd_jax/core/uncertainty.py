@@ -15,6 +15,7 @@ from rvsd_jax.linalg.spectra import largest_eigenvalues
 
 _RTOL = 3e-4
 _LEAK = 0.3
+_SAMPLES = 12
 
 
 def responses(model: BlockModel, point: Factors, changes: Array, count: int) -> tuple[Array, Array]:
@@ -43,7 +44,7 @@ def responses(model: BlockModel, point: Factors, changes: Array, count: int) -> 
 
 
 def predicted_errors(
-    model: BlockModel, point: Factors, count: int, keep: Array | None = None
+    model: BlockModel, point: Factors, count: int, samples: int, keep: Array | None = None
 ) -> Array:
     """Each U_j's likely distance from the truth. ``keep`` projects the data's columns.
 
@@ -51,7 +52,8 @@ def predicted_errors(
     in squares. The second is sampled, with white noise at the level of the residual.
     """
     data, dim_u = model.data, len(point.rows)
-    samples = 12 if dim_u <= SMALL else 3 if dim_u <= 4 * SMALL else 1
+    # The larger the problem, the less its error varies from one sample to the next.
+    samples = min(samples, max(1, 4 * SMALL // dim_u))
     noise = probe((samples, *data.shape), data.dtype, stream=3)
     if jnp.iscomplexobj(data):
         noise = (noise + 1j * probe(noise.shape, data.dtype, stream=4)) / 2**0.5
@@ -70,7 +72,10 @@ def _model_at(stack: Array, blocks: Blocks) -> tuple[BlockModel, Factors, Array]
     largest = jnp.max(jnp.abs(stack))
     norm = jnp.sqrt(inner(stack / largest, stack / largest)) * largest
     model = BlockModel(stack / norm, blocks.u_labels, blocks.v_labels)
-    full = premultiply(left_inverse(blocks.v_basis), times(model.data, blocks.u_basis))
+    if isinstance(blocks, Decomposition):
+        full = to_stack(blocks.blocks) / jnp.max(jnp.abs(blocks.blocks))
+    else:
+        full = premultiply(left_inverse(blocks.v_basis), times(model.data, blocks.u_basis))
     inside = on_blocks(full, blocks.u_labels, blocks.v_labels)
     return model, model.normalize(Factors(inside, left_inverse(blocks.u_basis))), norm
 
@@ -100,7 +105,7 @@ def error_estimate(operators: ArrayLike, result: Decomposition) -> Array:
         keep = jnp.where(leaks, matmul(span, dagger(span)), jnp.eye(len(span), dtype=span.dtype))
         stack = times(stack, keep)
     model, point, _ = _model_at(stack, result)
-    return predicted_errors(model, point, result.num_blocks, keep)
+    return predicted_errors(model, point, result.num_blocks, _SAMPLES, keep)
 
 
 @jax.jit

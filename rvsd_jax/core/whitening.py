@@ -87,6 +87,17 @@ def whiten(stack: Array) -> tuple[Array, Frame]:
     return full, Frame(u_map, sum_outer(half, full))
 
 
+def whiten_repeatedly(stack: Array, passes: Array) -> tuple[Array, Frame]:
+    """Whiten a traced number of times, without derivatives."""
+
+    def once(_: Array, state: tuple[Array, Frame]) -> tuple[Array, Frame]:
+        (white, step), frame = whiten(state[0]), state[1]
+        return white, Frame(matmul(frame.u, step.u), matmul(frame.v, step.v))
+
+    start = Frame(*(jnp.eye(n, dtype=stack.dtype) for n in stack.shape[::-2]))
+    return lax.fori_loop(0, passes, once, (stack, start))
+
+
 def balance(*maps: Array) -> Array:
     """The least ratio of two diagonal entries in any of these triangular whitening maps."""
     diagonals = [jnp.abs(jnp.diagonal(lax.stop_gradient(x))) for x in maps]

@@ -40,10 +40,8 @@ def chunked(function: Callable[..., Any], size: Callable[..., int | None]) -> Ca
         divisors = (d for d in range(limit, limit // 2, -1) if total % d == 0)
         chunk = next(divisors, limit)
         count = -(-total // chunk)
-        flat = jax.tree.map(
-            lambda x: jnp.pad(x, [(0, count * chunk - total)] + [(0, 0)] * (x.ndim - 1), "edge"),
-            flat,
-        )
+        if count * chunk > total:
+            flat = jax.tree.map(lambda x: x[jnp.minimum(jnp.arange(count * chunk), total - 1)], flat)
         out = lax.map(lambda xs: jax.vmap(function)(*xs), regroup(flat, 1, (count, chunk)))
         out = jax.tree.map(lambda x: x[:total], regroup(out, 2, (count * chunk,)))
         return regroup(out, 1, batch)

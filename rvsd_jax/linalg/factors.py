@@ -90,11 +90,17 @@ def _orthonormalize_jvp(
     return result, Orthonormalized(moved - matmul(q, upper), -matmul(transform, upper))
 
 
+def orthonormal(a: Array, labels: Array | None = None) -> Array:
+    """The basis of ``orthonormalize``, with its last digit or two restored by Newton–Schulz."""
+    q = orthonormalize(a, labels).basis
+    return 1.5 * q - matmul(q, jnp.where(_same_label(labels), cross(q, q), 0)) / 2
+
+
 def orient(a: Array, labels: Array | None = None) -> Array:
     """An orthonormal basis of each group's span that depends, smoothly, on the span alone."""
-    q = orthonormalize(a, labels).basis
-    overlap = cross(q, probe(q.shape, q.dtype, stream=1))
-    return matmul(q, orthonormalize(jnp.where(_same_label(labels), overlap, 0), labels).basis)
+    q = orthonormal(a, labels)
+    overlap = jnp.where(_same_label(labels), cross(q, probe(q.shape, q.dtype, stream=1)), 0)
+    return matmul(q, orthonormal(overlap, labels))
 
 
 def left_inverse(a: Array) -> Array:

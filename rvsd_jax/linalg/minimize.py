@@ -37,6 +37,7 @@ class LeastSquares(Protocol):
 class Minimum(NamedTuple):
     point: Any
     converged: Array
+    loss: Array
 
 
 class _State(NamedTuple):
@@ -109,7 +110,8 @@ def descend(problem: LeastSquares, start: Any, max_steps: int, precision: float)
     state = lax.while_loop(unfinished, step, state)
     # Under heavy noise the last digits come slowly, long after they have stopped mattering.
     close = (state.damping < 1) & (state.length < 0.03 * jnp.sqrt(2 * state.loss))
-    return Minimum(select(state.converged, state.trial, state.best), state.converged | close)
+    point = select(state.converged, state.trial, state.best)
+    return Minimum(point, state.converged | close, state.loss)
 
 
 @jax.custom_jvp

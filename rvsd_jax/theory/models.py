@@ -14,7 +14,7 @@ from rvsd_jax.core.options import Dims, Sizes, block_sizes, positive_integer, si
 from rvsd_jax.core.result import Blocks
 from rvsd_jax.core.uncertainty import first_order_error
 from rvsd_jax.linalg.arrays import dagger, inner, matmul
-from rvsd_jax.linalg.factors import orthonormalize
+from rvsd_jax.linalg.factors import orthonormal
 from rvsd_jax.linalg.limits import require_memory
 
 
@@ -120,7 +120,7 @@ def _planted(
     shapes = [(m, dim_v, dim_u), (m, rows_v, rows_u), (dim_u, dim_u), (dim_v, dim_v)]
     shapes += [(rows_u, dim_u), (rows_v, dim_v)] * (1 if ambient is None else 2)
     blocks, direction, *draws = gaussians(key, shapes, dtype)
-    right_u, right_v, span_u, span_v = (orthonormalize(x).basis for x in draws[:4])
+    right_u, right_v, span_u, span_v = (orthonormal(x) for x in draws[:4])
 
     def scales(dim: int) -> Array:
         exponents = jnp.linspace(-0.5, 0.5, dim, dtype=blocks.real.dtype)[None, :]
@@ -131,9 +131,9 @@ def _planted(
     blocks = jnp.where((v_labels[:, None] == u_labels[None, :])[None], blocks, 0)
     clean = matmul(v, matmul(blocks, u_inverse))
     instance = Instance(
-        u_basis=orthonormalize(u, u_labels).basis,
+        u_basis=orthonormal(u, u_labels),
         u_labels=u_labels,
-        v_basis=orthonormalize(v, v_labels).basis,
+        v_basis=orthonormal(v, v_labels),
         v_labels=v_labels,
         num_blocks=len(sizes),
         dims=sizes,

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 .PHONY: demo test lint bench
 
 demo: $(VENV)/installed
-	$(BIN)/python -m experiments.demo
+	$(BIN)/rvsd sweep configs/noise.toml --out results/noise
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal

@@ -14,12 +14,19 @@ from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Decomposition, DecompositionError
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
-from rvsd_jax.theory.models import Instance, cramer_rao_error, planted
+from rvsd_jax.sweep.run import run_sweep
+from rvsd_jax.sweep.store import load_sweep
+from rvsd_jax.sweep.trial import rebuild_trial
+from rvsd_jax.theory.bounds import ErrorBound, error_bound
+from rvsd_jax.theory.lemmas import eigenvector_bound, null_space_bound
+from rvsd_jax.theory.models import Instance, cramer_rao_error, planted, smoothed
+from rvsd_jax.theory.sensitivity import sensitivity, sensitivity_map, worst_perturbation
 
 __all__ = [
     "AdjointOperator",
     "Decomposition",
     "DecompositionError",
+    "ErrorBound",
     "Instance",
     "Matching",
     "NullSpace",
@@ -29,11 +36,21 @@ __all__ = [
     "cramer_rao_error",
     "decompose",
     "eigen_split",
+    "eigenvector_bound",
+    "error_bound",
     "error_estimate",
+    "load_sweep",
     "match_blocks",
     "null_space",
+    "null_space_bound",
     "planted",
     "principal_angles",
+    "rebuild_trial",
+    "run_sweep",
+    "sensitivity",
+    "sensitivity_map",
+    "smoothed",
     "squared_distance",
     "subspace_distance",
+    "worst_perturbation",
 ]

@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 
 @contextmanager
@@ -24,3 +24,9 @@ def atomic_write(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
+
+
+def save_figure(figure: Any, path: Path, *, replace: bool) -> None:
+    """Write a Matplotlib figure in the format that the suffix names."""
+    with atomic_write(path, replace=replace) as file:
+        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 jax.config.update("jax_enable_x64", True)
+jax.config.update("jax_num_cpu_devices", 2)
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
 settings.load_profile("seeded")
@@ -41,7 +42,7 @@ def rvsd(capsys, tmp_path, monkeypatch):
     from rvsd_jax.cli import main
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(main, "configure_jax", lambda: None)
+    monkeypatch.setattr(main, "configure_jax", lambda args: None)
 
     def run(*args):
         try:

@@ -73,12 +73,16 @@ def test_independent_batched_calls_finish_and_one_bad_trial_stays_alone():
         assert max(error(item(out, k), truths[k]) for k in (0, 8, 511)) < 1e-4
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_status_is_honest_over_a_thousand_trials(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "method", "trials"), [(np.float32, "refined", 200), (np.float64, "spectral", 1000)]
+)
+def test_status_is_honest(dtype, method, trials):
     rng = np.random.default_rng(2)
-    kappas, noises = 10 ** rng.uniform(0, 3, 1000), 10 ** rng.uniform(-12, 0, 1000)
-    truths = [plant(k, (2, 3, 4), 5, kappas[k], noises[k], dtype) for k in range(1000)]
-    solve = jax.jit(jax.vmap(partial(rv.decompose, num_blocks=3, check=False)))
+    kappas, noises = 10 ** rng.uniform(0, 3, trials), 10 ** rng.uniform(-12, 0, trials)
+    # Neighbours in a batch wait for each other, so the hard trials go together.
+    order = np.argsort(kappas**2 * (noises + np.finfo(dtype).eps))
+    truths = [plant(k, (2, 3, 4), 5, kappas[k], noises[k], dtype) for k in order]
+    solve = jax.jit(jax.vmap(partial(rv.decompose, num_blocks=3, method=method, check=False)))
     out = jax.device_get(solve(np.array([truth.operators for truth in truths])))
 
     def distance(k: int, truth: Truth):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from rvsd_jax import __version__
+from rvsd_jax.text import parse_dims
 
 
 class _Parser(argparse.ArgumentParser):
@@ -14,14 +15,9 @@ class _Parser(argparse.ArgumentParser):
 
 def _dims(text: str) -> tuple[tuple[int, int], ...]:
     try:
-        blocks = [
-            [int(n) for n in part.split("x", 1)] for part in text.lower().strip("() ").split(",")
-        ]
-    except ValueError:
-        raise argparse.ArgumentTypeError(
-            f"expected sizes like 3,4 or 2x3,4x4, not {text!r}"
-        ) from None
-    return tuple((block[0], block[-1]) for block in blocks)
+        return parse_dims(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _seed(text: str) -> int:
@@ -79,6 +75,28 @@ def _add_decompose(command: argparse.ArgumentParser) -> None:
     _add_output(command)
 
 
+def _add_sweep(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("config", type=Path, help="a .toml file; `rvsd config` writes one to start from")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to resume")
+    add("--chunk", type=int, metavar="N", help="instances for each device in one step")
+    add("--quiet", action="store_true", help="show no progress bar")
+    add = command.add_argument_group("several hosts: run the same command on each").add_argument
+    add("--coordinator", metavar="HOST:PORT", help="where process 0 listens")
+    add("--processes", type=int, metavar="N", help="the number of processes")
+    add("--process-id", type=int, metavar="K", help="this process, from 0 to N - 1")
+
+
+def _add_plot(command: argparse.ArgumentParser) -> None:
+    command.add_argument("folder", type=Path, help="the folder of a finished sweep")
+    command.add_argument("--config", type=Path, help="draw this config's figures instead")
+
+
+def _add_config(command: argparse.ArgumentParser) -> None:
+    command.add_argument("name", nargs="?", help="leave out to list the configs")
+    command.add_argument("--out", type=Path, metavar="FILE", help="a new file (default: print)")
+
+
 def parser() -> argparse.ArgumentParser:
     """The parser. Each command's name is also that of the module that runs it."""
     top = _Parser(prog="rvsd", description="Find the blocks hidden in noisy matrices.")
@@ -86,6 +104,9 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_arguments in (
         ("decompose", "find the blocks of the operators in a file", _add_decompose),
+        ("sweep", "run seeded trials over a grid, and tabulate and plot them", _add_sweep),
+        ("plot", "redraw the figures of a sweep", _add_plot),
+        ("config", "write out a sweep config to start from", _add_config),
     ):
         add_arguments(
             commands.add_parser(name, help=summary, description=summary.capitalize() + ".")

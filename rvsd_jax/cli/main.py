@@ -1,5 +1,6 @@
 """Entry point: parse, set JAX up, run one command, and turn failures into one line."""
 
+import argparse
 import os
 import sys
 from collections.abc import Sequence
@@ -9,11 +10,17 @@ from pathlib import Path
 from rvsd_jax.cli.arguments import parser
 
 
-def configure_jax() -> None:
+def configure_jax(args: argparse.Namespace) -> None:
     """Switch on float64, and the compilation cache unless the user has chosen a place for it."""
     import jax
 
     jax.config.update("jax_enable_x64", True)
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
+        "XLA_FLAGS", ""
+    )
+    if args.command == "sweep" and not chosen:  # A sweep shards its trials over one device a core.
+        affinity = getattr(os, "sched_getaffinity", None)
+        jax.config.update("jax_num_cpu_devices", len(affinity(0)) if affinity else os.cpu_count())
     if jax.config.values["jax_compilation_cache_dir"] is None:
         cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rvsd-jax")
         try:
@@ -27,7 +34,7 @@ def configure_jax() -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 on success, 1 if the result cannot be trusted, 2 for bad input."""
     args = parser().parse_args(argv)
-    configure_jax()
+    configure_jax(args)
     from rvsd_jax.core.result import DecompositionError
 
     try:

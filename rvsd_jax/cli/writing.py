@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from rvsd_jax.files import atomic_write
+from rvsd_jax.files import atomic_write, save_figure
 
 _SUFFIXES = {"out": (".npz", ".mat"), "plot": (".png", ".svg", ".pdf")}
 _DECADES = 6
@@ -90,5 +90,4 @@ def draw_blocks(
         corner = (x - width - 0.5, y - height - 0.5)
         panels[1].add_patch(Rectangle(corner, width, height, fill=False, edgecolor="darkorange"))
     figure.colorbar(image, ax=panels, label="largest entry over the operators (relative)")
-    with atomic_write(path, replace=force) as file:
-        figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+    save_figure(figure, path, replace=force)

@@ -39,6 +39,16 @@ class AdjointOperator:
         stack = to_stack(residuals)
         return sum_inner(self.stack, stack), -sum_outer(stack, self.stack)
 
+    def gram(self) -> Array:
+        """AᴴA for the dense form, without forming that."""
+        b, size = self.stack, self.shape[1]
+        require_memory(4 * size**2, b.dtype, "the Gram matrix of the adjoint operator")
+        eye_v, eye_u = (jnp.eye(n, dtype=b.dtype) for n in b.shape[::2])
+        mixed = -einsum("pia,qib->pqab", b.conj(), b).transpose(2, 3, 0, 1)
+        mixed = mixed.reshape(eye_u.size, eye_v.size)
+        on_d, on_e = jnp.kron(sum_inner(b, b), eye_u), jnp.kron(eye_v, sum_outer(b, b).T)
+        return jnp.block([[on_d, mixed], [mixed.T.conj(), on_e]])
+
     def dense(self) -> Array:
         """The matrix that acts on D and E, flattened by rows and concatenated."""
         rows, columns = self.shape

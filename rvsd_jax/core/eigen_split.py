@@ -41,7 +41,7 @@ def standard_normal(key: Array | None, shape: tuple[int, ...], like: Array) -> A
 
 def random_element(space: NullSpace, key: Array | None) -> Array:
     """Coordinates of a Gaussian element. It depends on the space, not on the space's basis."""
-    basis = jnp.concatenate([x.reshape(len(x), -1) for x in (space.d, space.e)], axis=1)
+    basis = space.rows
     return matmul(basis.conj(), standard_normal(key, basis.shape[1:], basis))
 
 
@@ -60,6 +60,12 @@ def idempotents(space: NullSpace, element: Array) -> tuple[Array, Array]:
     values, vectors, dual = simple_eigenvectors(multiplication_map(space, element))
     identity = (_trace(space.d) + _trace(space.e)).conj()
     return values, vectors * matmul(dual, identity)[None, :]
+
+
+def spaced_idempotents(space: NullSpace, key: Array | None) -> Array:
+    """The idempotents again, from an element whose eigenvalues are evenly spaced."""
+    values, coordinates = idempotents(space, random_element(space, key))
+    return idempotents(space, matmul(coordinates, rank_of(values.real).astype(values.dtype)))[1]
 
 
 def eigen_split(
@@ -89,10 +95,10 @@ def eigen_split(
 
 @partial(jax.jit, static_argnums=1)
 def _split(space: NullSpace, sizes: Sizes | None, key: Array | None, evenness: Array) -> Split:
-    values, coordinates = idempotents(space, random_element(space, key))
-    if space.frame is not None:
-        spaced = rank_of(values.real).astype(values.dtype)
-        _, coordinates = idempotents(space, matmul(coordinates, spaced))
+    if space.frame is None:
+        _, coordinates = idempotents(space, random_element(space, key))
+    else:
+        coordinates = spaced_idempotents(space, key)
     on_u, on_v = (einsum("aj,aik->jik", coordinates, basis) for basis in (space.d, space.e))
 
     ranks_u, ranks_v = _ranks(on_u, evenness), _ranks(on_v, evenness)

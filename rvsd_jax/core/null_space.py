@@ -41,6 +41,11 @@ class NullSpace:
     frame: Frame | None = field(default=None, repr=False)
     """How to undo the whitening, if the operator was whitened."""
 
+    @property
+    def rows(self) -> Array:
+        """The basis with each pair flattened into one row."""
+        return jnp.concatenate([x.reshape(len(x), -1) for x in (self.d, self.e)], axis=1)
+
 
 @partial(jax.jit, static_argnames=("num_blocks", "solver"))
 def null_space(operator: AdjointOperator, num_blocks: int, *, solver: Solver = "auto") -> NullSpace:

@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
 from rvsd_jax.core.alignment import split_large
 from rvsd_jax.core.eigen_split import eigen_split
-from rvsd_jax.core.null_space import null_space
+from rvsd_jax.core.null_space import NullSpace, null_space
 from rvsd_jax.core.options import Dims, Method, Solver
 from rvsd_jax.core.problem import Plan, Problem, make_plan, prepare
 from rvsd_jax.core.refinement import refine
@@ -22,16 +22,23 @@ from rvsd_jax.core.status import Margins
 from rvsd_jax.core.whitening import to_stack
 
 
+def split_algebra(
+    plan: Plan, problem: Problem, algebra: NullSpace, key: Array | None, evenness: Any = 0.0
+) -> tuple[Fit, Margins]:
+    """Stage 3, and the fit of the blocks that it finds."""
+    split = eigen_split(algebra, dims=plan.sizes, key=key, evenness=evenness)
+    margins = Margins(algebra.floor, algebra.gap, algebra.converged, algebra.balance)
+    return read_blocks(problem, split, margins), margins
+
+
 def _find_blocks(
     plan: Plan, problem: Problem, adjoint: AdjointOperator, key: Array | None, evenness: Any = 0.0
 ) -> tuple[Fit, Margins]:
     if plan.one_element:
         split, margins = split_large(adjoint, plan.num_blocks, plan.sizes, key)
-    else:
-        algebra = null_space(adjoint, plan.num_blocks, solver=plan.solver)
-        split = eigen_split(algebra, dims=plan.sizes, key=key, evenness=evenness)
-        margins = Margins(algebra.floor, algebra.gap, algebra.converged, algebra.balance)
-    return read_blocks(problem, split, margins), margins
+        return read_blocks(problem, split, margins), margins
+    algebra = null_space(adjoint, plan.num_blocks, solver=plan.solver)
+    return split_algebra(plan, problem, algebra, key, evenness)
 
 
 @partial(jax.jit, static_argnums=0)

@@ -65,8 +65,8 @@ def _attempt(
 ) -> tuple[_Best, Margins]:
     """Descend from one algebraic start."""
     if len(_passes(plan)) > 1:
-        key = jax.random.key(0) if key is None else key
-        key = lax.cond(number == 0, lambda: key, lambda: jax.random.fold_in(key, number))
+        first = jax.random.key(0) if key is None else key
+        key = lax.cond(number == 0, lambda: first, lambda: jax.random.fold_in(first, number))
     white = whiten_repeatedly(problem.stack, jnp.asarray(_passes(plan))[number])
     evenness = jnp.asarray(_EVENNESS, problem.scale.dtype)[number] if plan.sizes is None else 0.0
     start, margins = find(plan, problem, AdjointOperator(*white), key, evenness)

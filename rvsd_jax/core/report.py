@@ -52,7 +52,9 @@ def read_blocks(problem: Problem, split: Split, margins: Margins) -> Fit:
     u_dual, v_basis = dagger(u.embed(dagger(inverse(split.u_basis)))), v.embed(split.v_basis)
     misfit = problem.data - premultiply(v_basis, times(blocks, u_dual))
     residual = safe_sqrt(inner(misfit, misfit) / inner(problem.data, problem.data))
-    uncertainty = reduce(jnp.maximum, [1.25 * _ratio(margins), 2.5 * split.defect, u.doubt, v.doubt])
+    uncertainty = reduce(
+        jnp.maximum, [1.25 * _ratio(margins), 2.5 * split.defect, u.doubt, v.doubt]
+    )
     weakest = [x.weakest for x in (*problem.given, *problem.found)]
     return Fit(
         u.embed(split.u_basis),
@@ -62,7 +64,7 @@ def read_blocks(problem: Problem, split: Split, margins: Margins) -> Fit:
         blocks,
         u_dual,
         residual,
-        lax.stop_gradient(uncertainty),
+        lax.stop_gradient(jnp.asarray(uncertainty)),
         margins.converged,
         split.sizes_match,
         reduce(jnp.minimum, weakest, margins.balance),
@@ -76,9 +78,10 @@ def _verdict(plan: Plan, problem: Problem, fit: Fit, margins: Margins) -> tuple[
     uncertainty = jnp.where(jnp.isnan(fit.residual + ratio + uncertainty), jnp.inf, uncertainty)
 
     # Extra null vectors show as a gap about as small as the floor, on data that fit well.
-    vanishing = 1e-3 if plan.method != "published" else eps**0.7
+    vanishing = 1e-3 if plan.method != "published" else min(100 * eps**0.5, 1e-3)
     unclear = (ratio > 0.1) | (uncertainty >= TRUSTED)
-    crowded = unclear & (gap < _NARROW_GAP) & ((fit.residual < 0.01) | (gap < vanishing))
+    fits = fit.residual < 0.01
+    crowded = (gap < vanishing) & (unclear | ~fits) | unclear & fits & (gap < _NARROW_GAP)
     if plan.num_blocks == 1:  # The identity is null whatever the noise, so the floor says nothing.
         crowded = gap < _ONE_BLOCK_GAP
     return uncertainty, first_failure(

@@ -41,7 +41,9 @@ def chunked(function: Callable[..., Any], size: Callable[..., int | None]) -> Ca
         chunk = next(divisors, limit)
         count = -(-total // chunk)
         if count * chunk > total:
-            flat = jax.tree.map(lambda x: x[jnp.minimum(jnp.arange(count * chunk), total - 1)], flat)
+            flat = jax.tree.map(
+                lambda x: x[jnp.minimum(jnp.arange(count * chunk), total - 1)], flat
+            )
         out = lax.map(lambda xs: jax.vmap(function)(*xs), regroup(flat, 1, (count, chunk)))
         out = jax.tree.map(lambda x: x[:total], regroup(out, 2, (count * chunk,)))
         return regroup(out, 1, batch)

@@ -83,6 +83,12 @@ def eigh(a: Array) -> tuple[Array, Array]:
     return values, vectors
 
 
+@_kernel(10)
+def eigvalsh(a: Array) -> Array:
+    """Ascending eigenvalues of a Hermitian matrix."""
+    return lax.linalg.eigh(_finite(a), symmetrize_input=False)[1]
+
+
 @_kernel(30)
 def eig(a: Array) -> tuple[Array, Array]:
     """Eigenvalues and right eigenvectors of a general matrix."""

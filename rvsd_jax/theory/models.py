@@ -1,8 +1,9 @@
 """Random instances whose true decomposition is known."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,22 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvsd_jax.core.options import Dims, Sizes, block_sizes, positive_integer, size_labels
+from rvsd_jax.core.options import (
+    Dims,
+    Sizes,
+    block_sizes,
+    check_choice,
+    check_operators,
+    positive_integer,
+    size_labels,
+)
 from rvsd_jax.core.result import Blocks
 from rvsd_jax.core.uncertainty import first_order_error
 from rvsd_jax.linalg.arrays import dagger, inner, matmul
-from rvsd_jax.linalg.factors import orthonormal
+from rvsd_jax.linalg.factors import inverse, orthonormal
 from rvsd_jax.linalg.limits import require_memory
+
+Hardness = Literal["isomorphic", "parallel"]
 
 
 @jax.tree_util.register_dataclass
@@ -31,6 +42,24 @@ class Instance(Blocks):
     """Columns spanning the noisy U, if U lies in a larger space."""
     codomain: Array | None = field(repr=False)
     """Columns spanning the noisy V, if V lies in a larger space."""
+
+    @staticmethod
+    def of(
+        operators: ArrayLike, u_subspaces: Sequence[ArrayLike], v_subspaces: Sequence[ArrayLike]
+    ) -> "Instance":
+        """An instance from clean operators and a basis of each U_j and each V_j."""
+        clean = check_operators(operators)
+        sides = [[jnp.asarray(x, clean.dtype) for x in side] for side in (u_subspaces, v_subspaces)]
+        sizes = block_sizes([(u.shape[-1], v.shape[-1]) for u, v in zip(*sides, strict=True)])
+        u, v = (jnp.concatenate(side, axis=1) for side in sides)
+        if (u.shape, v.shape) != tuple((n, n) for n in clean.shape[:0:-1]):
+            raise ValueError(
+                f"operators of shape {clean.shape} need subspaces that add up to their spaces, "
+                f"not to shapes {u.shape} for U and {v.shape} for V"
+            )
+        u_labels, v_labels = map(jnp.asarray, size_labels(sizes))
+        u, v = orthonormal(u, u_labels), orthonormal(v, v_labels)
+        return Instance(u, u_labels, v, v_labels, len(sizes), sizes, clean, clean, None, None)
 
 
 def planted(
@@ -65,19 +94,60 @@ def planted(
         ambient = block_sizes([ambient])[0]
         if ambient[0] < inside[0] or ambient[1] < inside[1]:
             raise ValueError(f"ambient {ambient} cannot hold (dim U, dim V) = {inside}")
-    for name, value, least in (
-        ("kappa", kappa, 1),
-        ("noise", noise, 0),
-        ("subspace_noise", subspace_noise, 0),
-    ):
-        if not isinstance(value, jax.core.Tracer) and not least <= float(value) < np.inf:  # type: ignore[arg-type]
+    check_levels(kappa=kappa, noise=noise, subspace_noise=subspace_noise)
+    m, dtype = _check_size(m, max(ambient or inside), dtype)
+    made = _planted(key, sizes, m, ambient, dtype, None, kappa, noise, subspace_noise, 0.0)
+    return _share_clean(made, noise)
+
+
+def smoothed(
+    key: Array,
+    dims: Dims,
+    m: int = 5,
+    *,
+    smoothing: ArrayLike,
+    hardness: Hardness = "isomorphic",
+    kappa: ArrayLike = 1.0,
+    noise: ArrayLike = 0.0,
+    dtype: Any = None,
+) -> Instance:
+    """Perturb an instance that has no unique decomposition, and keep it block diagonal.
+
+    With ``hardness="isomorphic"`` every block is a copy of one Gaussian block, so ``dims`` must
+    be equal. With ``"parallel"`` the U_j are nested in one subspace. Gaussian entries of relative
+    size ``smoothing``, which may be traced, are then added to each block or to each basis of a
+    U_j. The other arguments are those of :func:`planted`.
+    """
+    sizes = block_sizes(dims)
+    check_choice("hardness", hardness, Hardness)
+    if hardness == "isomorphic" and len(set(sizes)) > 1:
+        raise ValueError(f"isomorphic blocks have equal sizes, but dims is {dims}")
+    check_levels(kappa=kappa, noise=noise, smoothing=smoothing)
+    m, dtype = _check_size(m, max(map(len, size_labels(sizes))), dtype)
+    made = _planted(key, sizes, m, None, dtype, hardness, kappa, noise, 0.0, smoothing)
+    return _share_clean(made, noise)
+
+
+def _share_clean(made: Instance, noise: ArrayLike) -> Instance:
+    """Without noise the two sets of operators are one array, which a sweep can see when tracing."""
+    return replace(made, operators=made.clean) if isinstance(noise, float) and not noise else made
+
+
+def check_levels(**levels: Any) -> None:
+    """Require a condition number of at least 1 and sizes of noise of at least 0, unless traced."""
+    for name, value in levels.items():
+        least = 1 if name == "kappa" else 0
+        if not isinstance(value, jax.core.Tracer) and not least <= float(value) < np.inf:
             raise ValueError(f"{name} must be finite and at least {least}, not {value}")
+
+
+def _check_size(m: int, dim: int, dtype: Any) -> tuple[int, Any]:
     dtype = jnp.zeros((), float if dtype is None else dtype).dtype
     if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < 4:
         raise ValueError(f"dtype must be a real or complex type of 32 bits or more, not {dtype}")
     m = positive_integer("m", m)
-    require_memory(8 * (m + 2) * max(ambient or inside) ** 2, dtype, "this instance")
-    return _planted(key, sizes, m, ambient, dtype, kappa, noise, subspace_noise)
+    require_memory(8 * (m + 2) * dim**2, dtype, "this instance")
+    return m, dtype
 
 
 def cramer_rao_error(instance: Instance) -> Array:
@@ -103,16 +173,18 @@ def add_noise(clean: Array, direction: Array, noise: ArrayLike) -> Array:
     return clean + direction * (jnp.asarray(noise, scale.dtype) * scale)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3, 4))
+@partial(jax.jit, static_argnums=(1, 2, 3, 4, 5))
 def _planted(
     key: Array,
     sizes: Sizes,
     m: int,
     ambient: tuple[int, int] | None,
     dtype: Any,
+    hardness: Hardness | None,
     kappa: Array,
     noise: Array,
     subspace_noise: Array,
+    smoothing: Array,
 ) -> Instance:
     u_labels, v_labels = map(jnp.asarray, size_labels(sizes))
     dim_u, dim_v = len(u_labels), len(v_labels)
@@ -128,6 +200,16 @@ def _planted(
 
     u, v = matmul(span_u * scales(dim_u), right_u), matmul(span_v * scales(dim_v), right_v)
     u_inverse = dagger(matmul(span_u / scales(dim_u), right_u))
+    if hardness is not None:
+        # Each column's place within its block picks what it copies.
+        in_u, in_v = (np.arange(len(x)) - np.searchsorted(x, x) for x in size_labels(sizes))
+        shift = jnp.asarray(smoothing, blocks.real.dtype)
+        extra = gaussians(jax.random.fold_in(key, 1), [blocks.shape, u.shape], dtype)
+        if hardness == "isomorphic":
+            blocks = blocks[:, in_v][:, :, in_u] + shift * extra[0]
+        else:
+            u = u[:, in_u] + shift * extra[1] / dim_u**0.5
+            u_inverse = inverse(u)
     blocks = jnp.where((v_labels[:, None] == u_labels[None, :])[None], blocks, 0)
     clean = matmul(v, matmul(blocks, u_inverse))
     instance = Instance(

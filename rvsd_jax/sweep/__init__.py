@@ -1,0 +1,1 @@
+"""Seeded trials over a grid: config, run, store, summarise and plot."""

@@ -1,5 +1,6 @@
 """The public names."""
 
+from rvsd_jax.applications.block_diagonal import BlockDiagonalization, block_diagonalize
 from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
 from rvsd_jax.core.distance import (
     Matching,
@@ -24,6 +25,7 @@ from rvsd_jax.theory.sensitivity import sensitivity, sensitivity_map, worst_pert
 
 __all__ = [
     "AdjointOperator",
+    "BlockDiagonalization",
     "Decomposition",
     "DecompositionError",
     "ErrorBound",
@@ -33,6 +35,7 @@ __all__ = [
     "Split",
     "Status",
     "adjoint_operator",
+    "block_diagonalize",
     "cramer_rao_error",
     "decompose",
     "eigen_split",

@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -14,12 +13,14 @@ from rvsd_jax.core.alignment import split_large
 from rvsd_jax.core.eigen_split import eigen_split
 from rvsd_jax.core.null_space import NullSpace, null_space
 from rvsd_jax.core.options import Dims, Method, Solver
-from rvsd_jax.core.problem import Plan, Problem, make_plan, prepare
+from rvsd_jax.core.problem import Plan, Problem, check_arrays, make_plan, prepare
 from rvsd_jax.core.refinement import refine
 from rvsd_jax.core.report import Fit, read_blocks, report
 from rvsd_jax.core.result import Decomposition, DecompositionError
-from rvsd_jax.core.status import Margins
+from rvsd_jax.core.status import Margins, poisoned
+from rvsd_jax.core.unknown_count import discover
 from rvsd_jax.core.whitening import to_stack
+from rvsd_jax.linalg.arrays import is_traced
 
 
 def split_algebra(
@@ -73,7 +74,9 @@ def decompose(
 
     Args:
         operators: Shape (m, dim V, dim U), real or complex. The result has the same dtype.
-        num_blocks: The number of blocks, static. Their sizes are found from the data.
+        num_blocks: The number of blocks, static. Their sizes are found from the data. With
+            neither this nor ``dims``, a plain call finds the finest blocks, repeated and zero
+            blocks included: see ``classes`` and ``noise`` in the result.
         dims: Static block sizes, as (3, 4) or as (dim U_j, dim V_j) pairs; the blocks come in
             this order. If they add up to less than the shape, U and V are dominant subspaces.
         domain: Columns that span a noisy U inside the operators' input space.
@@ -95,21 +98,23 @@ def decompose(
     >>> rv.decompose(truth.operators, 2).sizes.tolist()
     [[2, 2], [3, 3]]
     """
-    plan, arrays = make_plan(operators, num_blocks, dims, domain, codomain, method, solver)
-    result: Decomposition = run(plan, *arrays, key)
+    if num_blocks is None and dims is None:
+        given = check_arrays(operators, domain, codomain, method, solver)
+        options: dict[str, Any] = {"domain": domain, "codomain": codomain, "key": key}
+        solve = partial(decompose, given[0], method=method, solver=solver, check=False, **options)
+        result = discover(*given, key, solve)
+    else:
+        plan, arrays = make_plan(operators, num_blocks, dims, domain, codomain, method, solver)
+        result = run(plan, *arrays, key)
     return checked(result) if check else result
 
 
 def checked(result: Decomposition) -> Decomposition:
     """Raise on a concrete failure; under a transformation, give it NaN bases."""
-    if not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(result)):
+    if not is_traced(result):
         if int(result.status):
             raise DecompositionError(result)
         return result
-    poison = jnp.where(result.ok, 1, jnp.nan).astype(result.u_basis.dtype)
-    return replace(
-        result,
-        u_basis=result.u_basis * poison,
-        v_basis=result.v_basis * poison,
-        blocks=result.blocks * poison,
-    )
+    names = "u_basis", "v_basis", "blocks"
+    changes: dict[str, Any] = {x: poisoned(getattr(result, x), result.ok) for x in names}
+    return replace(result, **changes)

@@ -43,6 +43,20 @@ def _dimension(
     return asked or available
 
 
+def check_arrays(
+    operators: Any, domain: Any, codomain: Any, method: Method, solver: Solver
+) -> tuple[Array, Array | None, Array | None]:
+    """Check what does not depend on the blocks, and return the arrays."""
+    options.check_choice("method", method, Method)
+    options.check_choice("solver", solver, Solver)
+    operators = options.check_operators(operators)
+    domain = None if domain is None else as_inexact(domain, "domain")
+    codomain = None if codomain is None else as_inexact(codomain, "codomain")
+    _dimension("U", "domain", operators.shape[2], domain, None)
+    _dimension("V", "codomain", operators.shape[1], codomain, None)
+    return operators, domain, codomain
+
+
 def make_plan(
     operators: Any,
     num_blocks: int | None,
@@ -53,10 +67,7 @@ def make_plan(
     solver: Solver,
 ) -> tuple[Plan, tuple[Array, Array | None, Array | None]]:
     """Check the arguments of ``decompose``; return the plan and the arrays."""
-    options.check_choice("method", method, Method)
-    operators = options.check_operators(operators)
-    domain = None if domain is None else as_inexact(domain, "domain")
-    codomain = None if codomain is None else as_inexact(codomain, "codomain")
+    operators, domain, codomain = check_arrays(operators, domain, codomain, method, solver)
     sizes = None if dims is None else options.block_sizes(dims)
     if sizes is None and num_blocks is None:
         raise ValueError("give num_blocks or dims")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -104,6 +105,30 @@ class Decomposition(Blocks):
     """An integer from :class:`Status`."""
     domain_given: bool = field(default=False, repr=False, metadata={"static": True})
     """Whether the operators were restricted to a ``domain``."""
+    copies: tuple[Array, ...] | None = field(default=None, repr=False)
+    """The classes and the two aligned bases, if blocks may repeat."""
+
+    @property
+    def classes(self) -> Array:
+        """The class of each block. Equivalent blocks share one, and only their sum is unique."""
+        return (
+            jnp.arange(self.num_blocks, dtype=jnp.int32) if self.copies is None else self.copies[0]
+        )
+
+    @property
+    def aligned_bases(self) -> tuple[Array, ...]:
+        """Bases of the same U_j and V_j, not orthonormal, in which equivalent blocks are equal."""
+        return (self.u_basis, self.v_basis) if self.copies is None else self.copies[1:]
+
+    @property
+    def noise(self) -> Array:
+        """An estimate of ‖ΔB‖_F / ‖B‖_F: the residual, corrected for what the fit absorbs."""
+        u, v = jnp.moveaxis(self.sizes, -1, 0)
+        m, rows, columns = self.blocks.shape[-3:]
+        turns = self.u_basis.shape[-2] * columns + self.v_basis.shape[-2] * rows
+        fitted = turns + jnp.sum(m * u * v - u * u - v * v, axis=-1)
+        share = 1 - fitted / (m * self.u_basis.shape[-2] * self.v_basis.shape[-2])
+        return self.residual / jnp.sqrt(jnp.clip(share, 0.01, 1)).astype(self.residual.dtype)
 
     @property
     def ok(self) -> Array:
@@ -114,13 +139,13 @@ class Decomposition(Blocks):
 class DecompositionError(RuntimeError):
     """A decomposition failed. ``result`` holds the best effort and its margins."""
 
-    def __init__(self, result: Decomposition) -> None:
-        super().__init__(result)
-        self.result = result
+    def __init__(self, result: Any, cause: str | None = None) -> None:
+        super().__init__(result, cause)
+        self.result, self.cause = result, cause
         self.status = Status(int(result.status))
 
     def __str__(self) -> str:
         result = self.result
-        return self.status.message.format(
+        return self.cause or self.status.message.format(
             s=result.num_blocks, floor=result.floor, gap=result.gap, uncertainty=result.uncertainty
         )

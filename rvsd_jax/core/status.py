@@ -38,8 +38,8 @@ _MESSAGES = {
     ),
     Status.DEGENERATE: (
         "the adjoint algebra is degenerate (gap {gap:.2g}): there are more than {s} block(s), "
-        "some blocks are equivalent, or the operators are too few to fix them; try a larger "
-        "number of blocks, more operators, or float64"
+        "some blocks are equivalent, or the operators are too few to fix them; leave the "
+        "number of blocks out to find them all, or try more operators or float64"
     ),
     Status.TOO_NOISY: (
         "no clear split into {s} block(s) (floor {floor:.2g}, gap {gap:.2g}, uncertainty "
@@ -64,6 +64,11 @@ class Margins(NamedTuple):
     gap: Array
     converged: Array
     balance: Array
+
+
+def poisoned(a: Array, ok: Array) -> Array:
+    """NaN in the value and in its derivatives unless ``ok``: how a traced call fails."""
+    return a * jnp.where(ok, 1, jnp.nan).astype(a.dtype)
 
 
 def first_failure(*checks: tuple[Status, Array | bool]) -> Array:

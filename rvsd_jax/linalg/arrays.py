@@ -92,6 +92,24 @@ def as_inexact(a: Any, name: str) -> Array:
     return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
 
 
+def double_precision(a: Any) -> np.ndarray:
+    """Numbers on the host, as float64 or complex128."""
+    array = np.asarray(a)
+    if array.dtype.kind not in "biufc":
+        raise ValueError(f"expected numbers, not {array.dtype}")
+    return array.astype(complex if array.dtype.kind == "c" else float, copy=False)
+
+
+def is_traced(*trees: Any) -> bool:
+    """Whether any array belongs to a transformation, so that its value cannot be read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def generator(key: Array | None) -> np.random.Generator:
+    """A NumPy generator seeded by a JAX key. None stands for ``jax.random.key(0)``."""
+    return np.random.default_rng([0, 0] if key is None else np.asarray(jax.random.key_data(key)))
+
+
 def probe(shape: tuple[int, ...], dtype: Any, stream: int = 0) -> Array:
     """Fixed pseudo-random real entries of mean 0 and variance 1, for starting vectors.
 

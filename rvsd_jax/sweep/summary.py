@@ -41,7 +41,7 @@ def describe(values: np.ndarray, boolean: bool) -> dict[str, float]:
 def summarize(
     path: Path, grid: Mapping[str, list[Any]], order: Sequence[str], measured: Sequence[str]
 ) -> pa.Table:
-    """Summarise a table whose rows run through the parameters in ``order``, with "trial" among them.
+    """Summarise a table whose rows run through ``order``: the parameters, and "trial".
 
     Only one column is in memory at a time.
     """

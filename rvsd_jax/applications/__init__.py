@@ -1,0 +1,1 @@
+"""What the decomposition is for: block diagonalisation, clustering, tensors and mixtures."""

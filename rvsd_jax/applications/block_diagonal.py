@@ -1,0 +1,251 @@
+"""Simultaneous block diagonalisation of square matrices."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array, lax
+
+from rvsd_jax.core.discovery.exact import exact_blocks, orthogonal_residual
+from rvsd_jax.core.discovery.matrix_set import MatrixSet
+from rvsd_jax.core.discovery.search import search
+from rvsd_jax.core.discovery.structure import Structure
+from rvsd_jax.core.options import check_choice, positive_integer
+from rvsd_jax.core.pipeline import decompose
+from rvsd_jax.core.result import DecompositionError
+from rvsd_jax.core.status import Status, poisoned
+from rvsd_jax.linalg.arrays import (
+    abs2,
+    as_inexact,
+    cross,
+    dagger,
+    double_precision,
+    generator,
+    is_traced,
+    matmul,
+    safe_divide,
+    safe_sqrt,
+)
+from rvsd_jax.linalg.factors import inverse, off_label, orthonormal
+from rvsd_jax.linalg.limits import require_memory
+
+Kind = Literal["orthogonal", "similarity", "congruence"]
+_EXACT = 1e-10
+_LARGEST_RESIDUAL = 0.5
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class BlockDiagonalization:
+    """A basis in which every matrix is block diagonal: see :meth:`transform`."""
+
+    basis: Array = field(repr=False)
+    """Columns grouped by block."""
+    labels: Array = field(repr=False)
+    """The block number of each column."""
+    classes: Array
+    """The class of each block. Blocks of one class are equal, and only their sum is unique."""
+    residual: Array
+    """The share of each transformed matrix that lies off the blocks, as a root mean square."""
+    status: Array
+    """An integer from :class:`Status`."""
+    sizes: tuple[int, ...] = field(metadata={"static": True})
+    kind: Kind = field(metadata={"static": True})
+
+    @property
+    def ok(self) -> Array:
+        """Whether the status is ``Status.OK``."""
+        return self.status == int(Status.OK)
+
+    def transform(self, matrices: Any) -> Array:
+        """basis⁻¹ · B · basis for a similarity, or basisᴴ · B · basis for the other kinds."""
+        rows = inverse(self.basis) if self.kind == "similarity" else dagger(self.basis)
+        return jnp.vectorize(
+            lambda b: matmul(rows, matmul(b, self.basis)), signature="(n,n)->(n,n)"
+        )(as_inexact(matrices, "matrices"))
+
+
+def _check_shape(shapes: set[tuple[int, ...]]) -> int:
+    shape = min(shapes, default=())
+    if len(shapes) != 1 or len(shape) != 2 or shape[0] != shape[1] or shape[0] == 0:
+        raise ValueError(f"matrices must be square and of one size, not {sorted(shapes)}")
+    return shape[0]
+
+
+def _gather(matrices: Any) -> tuple[MatrixSet, np.dtype]:
+    """The matrices in double precision, and the dtype of the result."""
+    alone = scipy.sparse.issparse(matrices) or getattr(matrices, "ndim", 0) == 2
+    items = [matrices] if alone else matrices
+    whole = isinstance(items, np.ndarray | Array)
+    n = _check_shape({items.shape[1:]} if whole and len(items) else set(map(np.shape, items)))
+    require_memory(12 * n**2, float, f"a basis of size {n}")
+    if not whole and any(map(scipy.sparse.issparse, items)):
+        entries = [scipy.sparse.coo_array(item) for item in items]
+        which = np.repeat(np.arange(len(entries)), [x.nnz for x in entries])
+        places = np.concatenate([x.row.astype(np.int64) * n + x.col for x in entries])
+        given = np.concatenate([x.data for x in entries])
+        flat = scipy.sparse.csr_array(
+            (double_precision(given), (which, places)), (len(entries), n**2)
+        )
+    else:
+        require_memory(2 * len(items) * n**2, float, "these matrices", "pass them as sparse")
+        given = np.asarray(items)
+        flat = double_precision(given).reshape(len(given), -1)
+    dtype = jax.dtypes.canonicalize_dtype(given.dtype if given.dtype.char in "fF" else flat.dtype)
+    return MatrixSet(flat, n), dtype
+
+
+def _structure(
+    matrices: MatrixSet, kind: Kind, tol: float | None, rng: np.random.Generator
+) -> tuple[Structure, float]:
+    if kind == "orthogonal" and (tol or 0) <= _EXACT:
+        for _ in range(3):
+            found = exact_blocks(matrices, rng)
+            residual = np.inf if found is None else orthogonal_residual(matrices, found, rng)
+            if found is not None and residual <= _EXACT:
+                # Noise also leaves one block.
+                if len(found.classes) > 1 or tol is not None or matrices.is_pattern():
+                    return found, residual
+                break
+    dense = matrices.dense()
+    if not dense.any():
+        identity, labels = np.eye(matrices.n), np.arange(matrices.n)
+        return Structure(identity, identity, labels, labels, 0 * labels), 0.0
+    found = search(dense, kind, 0.0 if tol is None and matrices.is_pattern() else tol, rng)
+    found = _tidy(found, kind)
+    return found, float(_residual(np, found.rows @ dense @ found.basis, found.u_labels))
+
+
+def _tidy(found: Structure, kind: Kind) -> Structure:
+    """Make the first block of each class orthonormal, and keep its copies aligned with it."""
+    if kind == "orthogonal":
+        return found
+    basis, factors = found.basis.copy(), {}
+    for block, group in enumerate(found.classes):
+        columns = found.u_labels == block
+        if group not in factors:
+            factors[group] = np.linalg.inv(np.linalg.qr(basis[:, columns], mode="r"))
+        basis[:, columns] = basis[:, columns] @ factors[group]
+        if kind == "similarity":
+            basis[:, columns] *= columns.sum() ** 0.5 / np.linalg.norm(basis[:, columns])
+    rows = np.linalg.inv(basis) if kind == "similarity" else basis.T.conj()
+    return found._replace(basis=basis, rows=rows)
+
+
+def _residual(xp: Any, transformed: Any, labels: Any) -> Any:
+    energy = abs2(transformed)
+    totals = energy.sum(axis=(1, 2))
+    outside = xp.where(labels[:, None] != labels[None, :], energy, 0).sum(axis=(1, 2))
+    return (xp.sqrt if xp is np else safe_sqrt)(xp.mean(outside / xp.where(totals > 0, totals, 1)))
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _with_sizes(
+    matrices: Array, kind: Kind, sizes: tuple[int, ...], key: Array | None
+) -> BlockDiagonalization:
+    """The core decomposition, with the identity or the adjoints added to tie V to U."""
+    largest = lax.stop_gradient(jnp.max(jnp.abs(matrices), axis=(1, 2), keepdims=True))
+    unit = safe_divide(matrices, largest)
+    unit = safe_divide(unit, safe_sqrt(jnp.sum(abs2(unit), axis=(1, 2), keepdims=True)))
+    n, operators = unit.shape[1], [unit] if kind == "similarity" else [unit, dagger(unit)]
+    if kind != "congruence":
+        operators.append(jnp.eye(n, dtype=unit.dtype)[None] * (len(unit) / n) ** 0.5)
+    method = "spectral" if kind == "orthogonal" else "refined"
+    result = decompose(jnp.concatenate(operators), dims=sizes, method=method, key=key, check=False)
+    basis, labels = result.u_basis, result.u_labels
+    if kind == "orthogonal":  # Turn every block equally toward orthogonality, then finish exactly.
+        basis = orthonormal(basis - matmul(basis, off_label(cross(basis, basis), labels)) / 2)
+    classes = jnp.arange(len(sizes), dtype=jnp.int32)
+    found = BlockDiagonalization(
+        basis, labels, classes, result.residual, result.status, sizes, kind
+    )
+    residual = _residual(jnp, found.transform(unit), labels)
+    status = jnp.where(
+        found.ok & ~(residual < _LARGEST_RESIDUAL), int(Status.TOO_NOISY), found.status
+    )
+    return replace(found, residual=residual, status=status)
+
+
+def _in_order(found: Structure, sizes: tuple[int, ...]) -> Structure:
+    """Renumber blocks that run from small to large, to follow ``sizes``."""
+    numbers = np.argsort(sizes, kind="stable")
+    columns = np.argsort(numbers[found.u_labels], kind="stable")
+    labels, classes = numbers[found.u_labels][columns], found.classes[np.argsort(numbers)]
+    return found._replace(basis=found.basis[:, columns], u_labels=labels, classes=classes)
+
+
+def block_diagonalize(
+    matrices: Any,
+    kind: Kind = "orthogonal",
+    *,
+    sizes: Sequence[int] | None = None,
+    tol: float | None = None,
+    key: Array | None = None,
+    check: bool = True,
+) -> BlockDiagonalization:
+    """Find one basis that makes all the matrices block diagonal, with the finest blocks.
+
+    Each matrix counts equally, whatever its scale. Real input gives a real basis, and blocks
+    that only split over the complex numbers stay whole. With no structure there is one block.
+
+    Args:
+        matrices: Shape (m, n, n), or a list of dense or SciPy sparse matrices.
+        kind: "orthogonal" (unitary if complex) or "similarity" for basis⁻¹ · B · basis, and
+            "congruence" for basisᴴ · B · basis.
+        sizes: The static block sizes, which jit, vmap and grad need; they then also need that no
+            two blocks are equivalent. ``(1,) * n`` is joint diagonalisation.
+        tol: The relative size of the noise. If None it is read from the data.
+        key: A JAX random key. None stands for one fixed key, so results repeat.
+        check: As in ``decompose``.
+
+    >>> ring = np.roll(np.eye(6), 1, axis=0)
+    >>> block_diagonalize([ring]).sizes
+    (1, 1, 2, 2)
+    """
+    check_choice("kind", kind, Kind)
+    if tol is not None and not 0 <= tol < 1:
+        raise ValueError(f"tol must be a relative size from 0 to below 1, not {tol}")
+    sizes = None if sizes is None else tuple(positive_integer("sizes", x) for x in sizes)
+    if is_traced(matrices, key):
+        if sizes is None:
+            raise ValueError("give sizes under jit, vmap or grad; a plain call finds them")
+        array = as_inexact(matrices, "matrices")
+        _check_total(sizes, _check_shape({array.shape[1:]}))
+        result = _with_sizes(array, kind, sizes, key)
+        return replace(result, basis=poisoned(result.basis, result.ok)) if check else result
+
+    gathered, dtype = _gather(matrices)
+    if sizes is not None:
+        _check_total(sizes, gathered.n)
+    if not gathered.finite:
+        raise ValueError("the matrices have NaN or infinite entries; remove or replace them")
+    found, residual = _structure(gathered, kind, tol, generator(key))
+    seen = tuple(np.bincount(found.u_labels).tolist())
+    if sizes is not None and Counter(sizes) != Counter(seen):
+        # Known sizes reach through more noise than the search does.
+        result = _with_sizes(jnp.asarray(gathered.dense(), dtype), kind, sizes, key)
+        if check and not result.ok:
+            cause = f"no blocks of sizes {sizes} fit; the data support {seen}"
+            raise DecompositionError(result, cause)
+        return result
+    found = found if sizes is None else _in_order(found, sizes)
+    status = Status.OK if residual < _LARGEST_RESIDUAL else Status.TOO_NOISY
+    arrays = (found.basis, dtype), (found.u_labels, np.int32), (found.classes, np.int32)
+    arrays += (residual, np.finfo(dtype).dtype), (status, np.int32)
+    result = BlockDiagonalization(
+        *(jax.device_put(np.asarray(*x)) for x in arrays), sizes=sizes or seen, kind=kind
+    )
+    if check and status:
+        raise DecompositionError(result, f"the best blocks leave a residual of {residual:.2g}")
+    return result
+
+
+def _check_total(sizes: tuple[int, ...], n: int) -> None:
+    if sum(sizes) != n:
+        raise ValueError(f"sizes add up to {sum(sizes)}, but the matrices have size {n}")

@@ -1,0 +1,79 @@
+"""Square matrices, dense or sparse, each scaled to Frobenius norm 1."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from rvsd_jax.core.discovery.structure import gaussian
+from rvsd_jax.linalg.limits import require_memory
+
+_EXACT_RESIDUAL = 2e10  # Multiplications, beyond which the residual is sampled.
+
+
+class MatrixSet:
+    """The matrices, flattened into the rows of one array, and the factors that normalise them."""
+
+    def __init__(self, flat: Any, n: int) -> None:
+        self.n, self.dtype, self.sparse = n, flat.dtype, scipy.sparse.issparse(flat)
+        if self.sparse:
+            largest = abs(flat).max(axis=1).toarray().ravel()
+        else:
+            parts = np.ascontiguousarray(flat).view(float)
+            largest = np.maximum(parts.max(axis=1), -parts.min(axis=1))
+        self.finite = bool(np.isfinite(largest).all())
+        # Squares of entries this far from 1 could leave the range of a float.
+        if self.finite and np.abs(np.log10(np.where(largest > 0, largest, 1))).max() > 100:
+            flat = scipy.sparse.diags_array(1 / np.maximum(largest, 1e-300)) @ flat
+        self.flat = flat
+        norms = (
+            np.sqrt(abs(flat).power(2).sum(axis=1))
+            if self.sparse
+            else np.array([np.linalg.norm(row) for row in flat])
+        )
+        self.scales = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
+
+    @staticmethod
+    def of(matrices: np.ndarray) -> "MatrixSet":
+        return MatrixSet(matrices.reshape(len(matrices), -1), matrices.shape[1])
+
+    def __len__(self) -> int:
+        return len(self.scales)
+
+    def combination(self, weights: np.ndarray) -> Any:
+        """Σ weights_i B_i, sparse if the set is."""
+        weights = weights * self.scales
+        if self.sparse:
+            entries = self.flat.tocoo()
+            values = entries.data * weights[entries.row]
+            return scipy.sparse.csr_array((values, divmod(entries.col, self.n)), (self.n, self.n))
+        return (weights @ self.flat).reshape(self.n, self.n)
+
+    def random(self, rng: np.random.Generator) -> Any:
+        """A Gaussian combination of norm about 1."""
+        return self.combination(gaussian(rng, (len(self),), self.dtype) / len(self) ** 0.5)
+
+    def witnesses(self, rng: np.random.Generator) -> Iterator[Any]:
+        """Every matrix up to scale, or, if that is too much work, a few random combinations."""
+        affordable = max(2, int(_EXACT_RESIDUAL / self.n**3))
+        if len(self) > affordable:
+            return (self.random(rng) for _ in range(affordable))
+        return (
+            self.flat[[i]].reshape((self.n, self.n))
+            if self.sparse
+            else self.flat[i].reshape(self.n, self.n)
+            for i in range(len(self))
+        )
+
+    def dense(self) -> np.ndarray:
+        """The normalised matrices, with shape (m, n, n)."""
+        require_memory(12 * len(self) * self.n**2, self.dtype, "the search for noisy blocks")
+        flat = self.flat.toarray() if self.sparse else self.flat
+        return (flat * self.scales[:, None]).reshape(-1, self.n, self.n)
+
+    def is_pattern(self) -> bool:
+        """Whether the entries are integers and largely zero, as in a graph: such data are exact."""
+        values = self.flat.data if self.sparse else self.flat
+        few = np.count_nonzero(values) < 0.7 * len(self) * self.n**2
+        return bool(few and np.array_equal(values, np.round(values)))

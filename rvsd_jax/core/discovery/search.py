@@ -1,0 +1,181 @@
+"""Blocks under unknown noise: read the noise from a gap in the spectrum, then split."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from rvsd_jax.core.discovery.balancing import Balanced, balance
+from rvsd_jax.core.discovery.commutator import RESOLUTION, Commutator, Spectrum, lanczos
+from rvsd_jax.core.discovery.finishing import classify, polish
+from rvsd_jax.core.discovery.splitting import Part, finest_parts, join
+from rvsd_jax.core.discovery.structure import Kind, Structure, adjoint, gaussian
+
+# Singular values are on a scale where their mean square is 1.
+_HIGHEST_FLOOR = 0.45
+_LEAST_RATIO = 1.2
+_CLEAR_RATIO = 30
+_MOST_OPERATORS = 32
+_ODDS = 300
+
+
+class _View(NamedTuple):
+    """One weighting of the operators, and the best gap in its spectrum."""
+
+    balanced: Balanced
+    sample: np.ndarray
+    floor: float
+    gap: float
+    element: np.ndarray | None
+
+    @property
+    def threshold(self) -> float:
+        middle = (self.floor * self.gap) ** 0.5
+        # Without noise, any coupling that can be measured at all is real.
+        return min(middle, 30 * RESOLUTION) if self.floor <= RESOLUTION else middle
+
+
+def _best_gap(spectrum: Spectrum) -> tuple[float, float]:
+    """The widest settled gap; the first one if the values below it are zero."""
+    low, high = spectrum.values, np.append(spectrum.values[1:], max(1, spectrum.values[-1]))
+    ratios = np.where(low <= _HIGHEST_FLOOR, high / low, 1)
+    ratios[(low <= RESOLUTION) & (ratios > _CLEAR_RATIO)] = np.inf
+    for k in np.argsort(-ratios)[:4]:
+        if ratios[k] > _LEAST_RATIO and spectrum._replace(final=False).settled(low[k] * 1.01):
+            return low[k], high[k]
+    k = ratios.argmax()
+    return (low[k], high[k]) if spectrum.final and ratios[k] > _LEAST_RATIO else (low[0], low[0])
+
+
+def _normalized(operators: np.ndarray) -> np.ndarray:
+    _, dim_v, dim_u = operators.shape
+    return operators * ((dim_u**2 + dim_v**2) / (dim_u + dim_v)) ** 0.5 / np.linalg.norm(operators)
+
+
+def _view(balanced: Balanced, kind: Kind, tol: float | None, rng: np.random.Generator) -> _View:
+    sample = _normalized(balanced.operators)
+    balanced = balanced._replace(operators=sample)
+    if len(sample) > _MOST_OPERATORS:
+        mixing = np.linalg.qr(gaussian(rng, (len(sample), _MOST_OPERATORS), sample.dtype))[0]
+        sample = _normalized(np.tensordot(mixing, sample, (0, 0)))
+    if tol is not None:
+        level = max(tol, RESOLUTION)
+        return _View(balanced, sample, level, 4 * level, None)
+    operator, found = Commutator(sample, kind), _View(balanced, sample, 1.0, 1.0, None)
+    for spectrum in lanczos(operator, operator.random(rng, hermitian=False)):
+        floor, gap = _best_gap(spectrum)
+        found = _View(balanced, sample, floor, gap, None)
+        # No wider gap can lie beyond one that reaches the bulk.
+        decided = gap / floor > max(_LEAST_RATIO, 0.6 / gap) or (gap > floor == RESOLUTION)
+        if (
+            spectrum.final
+            or decided
+            or (floor > _HIGHEST_FLOOR and spectrum.settled(_HIGHEST_FLOOR))
+        ):
+            return found._replace(element=spectrum.element(found.threshold))
+    return found
+
+
+def _weightings(operators: np.ndarray, kind: Kind) -> Iterator[np.ndarray]:
+    """The noise may be alike in relative size, in absolute size, or follow the operators' span."""
+    m, n = operators.shape[:2]
+    largest = np.abs(operators).max(axis=(1, 2), keepdims=True)
+    unit = operators / largest
+    unit = unit / np.linalg.norm(unit, axis=(1, 2), keepdims=True)
+    if kind in ("orthogonal", "similarity"):
+        unit = unit - np.trace(unit, axis1=1, axis2=2)[:, None, None] * np.eye(n) / n
+    if np.linalg.norm(unit) < 1e-14 * m**0.5:
+        return
+    yield unit
+    if max(operators.shape[1:]) <= 128:
+        _, values, span = np.linalg.svd(unit.reshape(m, -1), full_matrices=False)
+        if values[-1] < 0.4 * values[0]:
+            yield span[values > 1e-6 * values[0]].reshape(-1, *unit.shape[1:])
+        if largest.min() < 0.2 * largest.max():
+            yield unit * (largest / largest.max())
+
+
+def _with_adjoints(operators: np.ndarray, kind: Kind) -> np.ndarray:
+    if kind in ("similarity", "equivalence") or np.allclose(
+        operators, adjoint(operators), 0, 1e-14
+    ):
+        return operators
+    return np.concatenate([operators, adjoint(operators)])
+
+
+def _convincing(m: int, kind: Kind, parts: list[Part], residual: float) -> bool:
+    """Whether operators with no structure would hardly ever leave so little off these blocks."""
+    u, v = (np.bincount(labels) for labels in join(parts)[2:])
+    outside = u.sum() * v.sum() - u @ v
+    turns = [x.sum() ** 2 - x @ x for x in (u, v)]
+    fitted = {"orthogonal": turns[0], "congruence": 2 * turns[0], "similarity": turns[0]}
+    freedom = m * outside - fitted.get(kind, sum(turns))
+    if residual <= RESOLUTION or freedom <= 0:
+        return residual <= RESOLUTION
+    ratio = residual**2 * m * (u @ v) / freedom
+    halved = 2 if kind in ("orthogonal", "congruence") else 1
+    evidence = -(freedom * np.log(ratio) + (m * outside - freedom) * np.log(2)) / (2 * halved)
+    return bool(evidence - freedom * (1 - ratio) / (2 * halved) > np.log(_ODDS))
+
+
+def _split(view: _View, kind: Kind, sure: bool, rng: np.random.Generator) -> Structure:
+    operators, threshold = view.balanced.operators, view.threshold
+    whole = [Part(*(np.eye(n, dtype=operators.dtype) for n in operators.shape[:0:-1]))]
+    parts = whole
+    if view.gap > view.floor:
+        parts = finest_parts(view.sample, kind, threshold, rng, view.element)
+    if len(parts) > 1:
+        parts, residual = polish(operators, kind, parts, view.floor**2)
+        if residual < 2 * threshold and (
+            sure or _convincing(len(operators), kind, parts, residual)
+        ):
+            found = classify(view.sample, kind, parts, threshold, rng)
+            return found._replace(floor=view.floor, gap=view.gap)
+    basis, rows, u_labels, v_labels = join(whole)
+    return Structure(basis, rows, u_labels, v_labels, np.zeros(1, int), 0.0, view.floor)
+
+
+def _restore(found: Structure, balanced: Balanced) -> Structure:
+    """Undo the balancing, and add the kernels as zero blocks: 1×1 while both sides last."""
+    counts, first = (balanced.u_kernel.shape[1], balanced.v_kernel.shape[1]), len(found.classes)
+    zeros = first + (np.arange(max(counts)) >= min(counts))
+    return found._replace(
+        basis=np.hstack([balanced.basis @ found.basis, balanced.u_kernel]),
+        rows=np.vstack([found.rows @ balanced.rows, adjoint(balanced.v_kernel)]),
+        u_labels=np.append(found.u_labels, first + np.arange(counts[0])),
+        v_labels=np.append(found.v_labels, first + np.arange(counts[1])),
+        classes=np.append(found.classes, zeros),
+        simple=found.simple and not max(counts),
+    ).ordered()
+
+
+def search(
+    operators: np.ndarray, kind: Kind, tol: float | None, rng: np.random.Generator
+) -> Structure:
+    """The finest blocks that the data support, or one block. Some operator must not be zero.
+
+    ``tol`` is the relative size of the noise; if None it is read from the spectrum.
+    """
+    operators = operators[np.abs(operators).max(axis=(1, 2)) > 0]
+    best = None
+    for noisy_kernel in (False, True)[: 1 + (kind in ("congruence", "equivalence"))]:
+        views: list[_View] = []
+        for weighted in _weightings(operators, kind):
+            balanced = balance(_with_adjoints(weighted, kind), kind, noisy_kernel)
+            if best is not None and len(balanced.basis.T) + len(balanced.rows) == best[1]:
+                break
+            views.append(_view(balanced, kind, tol, rng))
+            if tol is not None or views[-1].gap > _CLEAR_RATIO * views[-1].floor:
+                break
+        for view in sorted(views, key=lambda view: view.floor / view.gap):
+            found = _split(view, kind, tol is not None, rng)
+            if len(found.classes) > 1:
+                return _restore(found, view.balanced)
+            best = _restore(found, view.balanced), len(found.basis) + len(found.rows)
+    if best is not None:
+        return best[0]
+    identity, labels = (
+        np.eye(operators.shape[1], dtype=operators.dtype),
+        np.arange(operators.shape[1]),
+    )
+    return Structure(identity, identity, labels, labels, 0 * labels)  # Multiples of the identity.

@@ -104,7 +104,9 @@ def _gather(matrices: Any) -> tuple[MatrixSet, np.dtype]:
 def _structure(
     matrices: MatrixSet, kind: Kind, tol: float | None, rng: np.random.Generator
 ) -> tuple[Structure, float]:
-    if kind == "orthogonal" and (tol or 0) <= _EXACT:
+    # Whatever commutes with a normal matrix commutes with its adjoint, so the kinds then agree.
+    orthogonal = kind == "orthogonal" or (kind == "similarity" and matrices.is_normal(rng))
+    if orthogonal and (tol or 0) <= _EXACT:
         for _ in range(3):
             found = exact_blocks(matrices, rng)
             residual = np.inf if found is None else orthogonal_residual(matrices, found, rng)

@@ -53,7 +53,9 @@ def _add_output(command: argparse.ArgumentParser) -> None:
 def _add_decompose(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("file", type=Path, help="a .npy, .npz or .mat file of operators")
-    add("-s", "--num-blocks", "--blocks", type=int, metavar="S", help="the number of blocks")
+    add(
+        "-s", "--num-blocks", "--blocks", type=int, metavar="S", help="default: found from the data"
+    )
     add("--dims", type=_dims, help="block sizes: 3,4 or, as dim U x dim V, 2x3,4x4")
     add("--add-identity", action="store_true", help="append the identity, so that V_j = U_j")
     add("--domain", metavar="NAME", help="the variable whose columns span U")
@@ -71,6 +73,24 @@ def _add_decompose(command: argparse.ArgumentParser) -> None:
         help="default: %(default)s",
     )
     add("--seed", type=_seed, default=0, help="of the random element (default 0)")
+    _add_input(command)
+    _add_output(command)
+
+
+def _integers(text: str) -> tuple[int, ...]:
+    if not all(x.strip().isdecimal() for x in text.split(",")):
+        raise argparse.ArgumentTypeError(f"expected integers like 3,4, not {text!r}")
+    return tuple(map(int, text.split(",")))
+
+
+def _add_blockdiag(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("files", type=Path, nargs="+", help="square matrices: .npy, .npz, .mat, .mtx or text")
+    kinds = "orthogonal", "similarity", "congruence"
+    add("--kind", choices=kinds, default=kinds[0], help="default: %(default)s")
+    add("--sizes", type=_integers, help="the block sizes, such as 3,4 (default: the finest)")
+    add("--tol", type=float, help="the relative size of the noise (default: read from the data)")
+    add("--seed", type=_seed, default=0, help="of the random elements (default 0)")
     _add_input(command)
     _add_output(command)
 
@@ -104,6 +124,7 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary, add_arguments in (
         ("decompose", "find the blocks of the operators in a file", _add_decompose),
+        ("blockdiag", "find one basis that makes square matrices block diagonal", _add_blockdiag),
         ("sweep", "run seeded trials over a grid, and tabulate and plot them", _add_sweep),
         ("plot", "redraw the figures of a sweep", _add_plot),
         ("config", "write out a sweep config to start from", _add_config),

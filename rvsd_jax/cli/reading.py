@@ -1,4 +1,4 @@
-"""Reading arrays from .npy, .npz and .mat files. Nothing is ever unpickled."""
+"""Reading arrays from .npy, .npz, .mat and Matrix Market files. Nothing is ever unpickled."""
 
 import math
 import zipfile
@@ -9,9 +9,11 @@ from typing import IO, Any
 
 import numpy as np
 
+from rvsd_jax.cli import tables
 from rvsd_jax.linalg.limits import require_memory
 
 Shape = tuple[int, ...]
+ARRAY_SUFFIXES = (".npy", ".npz", ".mat")
 _WORKING_COPIES = 12  # A decomposition holds about this many float64 copies of its input.
 _MATLAB_TEXT = ("char", "struct", "object", "function", "opaque")
 
@@ -42,7 +44,7 @@ class ArrayFile:
     def __init__(self, path: Path) -> None:
         self.path, self.kind = path, path.suffix.lower()
         self.cells: set[str] = set()
-        if self.kind not in (".npy", ".npz", ".mat"):
+        if self.kind not in ARRAY_SUFFIXES:
             raise ValueError(f"{path} must be a .npy, .npz or .mat file")
         with _readable(path):
             self.shapes = dict(self._headers())
@@ -144,3 +146,37 @@ def read_operators(
             f"matrices, or --axis 0 for {array.shape[0]} rectangular ones"
         )
     return np.moveaxis(array, axis or 0, 0)
+
+
+def read_array(path: Path, variable: str | None, axes: range) -> np.ndarray:
+    """The named variable, or else the only one with a number of axes in this range."""
+    file = ArrayFile(path)
+    fitting = [name for name, shape in file.shapes.items() if len(shape) in axes]
+    # MATLAB stores scalars and vectors as matrices too.
+    fitting = [name for name in fitting if min(file.shapes[name]) > 1] or fitting
+    if variable is None and len(fitting) != 1:
+        raise ValueError(f"cannot pick the data from {path} ({file.listing()}); use --variable")
+    array = file.load(variable or fitting[0])
+    if array.ndim not in axes:
+        raise ValueError(f"{variable} in {path} has shape {array.shape}; it needs {axes[0]} axes")
+    return array
+
+
+def read_matrix(path: Path, variable: str | None) -> tables.Table:
+    """One matrix, from any format. A sparse Matrix Market file stays sparse."""
+    suffix = path.suffix.lower()
+    if suffix in tables.SUFFIXES:
+        return tables.read_table(path)
+    if suffix in ARRAY_SUFFIXES:
+        return tables.Table(read_array(path, variable, range(2, 3)))
+    if suffix != ".mtx":
+        known = ", ".join((*ARRAY_SUFFIXES, ".mtx", *tables.SUFFIXES))
+        raise ValueError(f"{path} must be a file of one of these types: {known}")
+    import scipy.io
+
+    with _readable(path):
+        rows, columns, entries, *_ = scipy.io.mminfo(path)
+    require_memory(_WORKING_COPIES * (entries + rows + columns), float, str(path))
+    with _readable(path):
+        matrix = scipy.io.mmread(path, spmatrix=False)
+    return tables.Table(matrix.tocsr() if hasattr(matrix, "tocsr") else matrix)

@@ -77,7 +77,7 @@ def draw_blocks(
     ):
         sizes = np.abs(operators).max(axis=0)
         image = axes.imshow(
-            np.maximum(sizes / sizes.max(), least),
+            np.maximum(sizes / (sizes.max() or 1), least),
             norm=LogNorm(least, 1),
             cmap="Blues",
             aspect="auto",
@@ -85,7 +85,7 @@ def draw_blocks(
         axes.set(title=name, xlabel="column", ylabel="row")
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(integer=True))
-    widths, heights = (np.bincount(x) for x in labels)
+    widths, heights = (np.bincount(x, minlength=max(map(max, labels)) + 1) for x in labels)
     for x, y, width, height in zip(widths.cumsum(), heights.cumsum(), widths, heights, strict=True):
         corner = (x - width - 0.5, y - height - 0.5)
         panels[1].add_patch(Rectangle(corner, width, height, fill=False, edgecolor="darkorange"))

@@ -171,6 +171,7 @@ def _tails(spec: FigureSpec, grid: Grid, rows: Rows) -> tuple[Figure, Rows]:
             group.sort(key=lambda row: row[spec.x])
             x, median, low = (_get(group, key) for key in (spec.x, "median", "q01"))
             tails = np.array([_get(group, key) for key in _TAIL]).T
+            tails, low = (np.where(y > 0, y, np.nan) for y in (tails, low))
             slope, power = _exponent(x, median), np.median([_exponent(t, chances) for t in tails])
             fits.append(
                 {"metric": column, "series": name, "exponent": slope, "tail_exponent": power}

@@ -1,4 +1,4 @@
-"""Before splitting: set aside common kernels, and change bases so that blocks are near orthogonal."""
+"""Before splitting: set common kernels aside, and make the hidden blocks near orthogonal."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from rvsd_jax.core.discovery.structure import Kind, adjoint
 
-_PASSES = {"orthogonal": 0, "similarity": 12, "congruence": 4, "equivalence": 3}
+_PASSES = {"orthogonal": 0, "similarity": 12, "congruence": 4, "equivalence": 2}
 _ROUNDING = 1e-13
 
 

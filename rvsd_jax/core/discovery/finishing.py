@@ -26,7 +26,9 @@ def _step(
     operator = Commutator(blocks, kind, sign=-1)
     b = -operator.pull_back(np.hstack(list(outside))).view(float)
     normal = scipy.sparse.linalg.LinearOperator(
-        (b.size, b.size), lambda x: operator(x.view(blocks.dtype)).view(float) + damping * x, float
+        (b.size, b.size),
+        lambda x: operator(x.view(blocks.dtype)).view(float) + damping * x,
+        dtype=float,
     )
     x, y = operator.pair(
         scipy.sparse.linalg.cg(normal, b, rtol=1e-3, maxiter=300)[0].view(blocks.dtype)

@@ -41,6 +41,10 @@ class MatrixSet:
     def __len__(self) -> int:
         return len(self.scales)
 
+    def matrix(self, i: int) -> Any:
+        """One matrix, up to scale."""
+        return (self.flat[[i]] if self.sparse else self.flat[i]).reshape((self.n, self.n))
+
     def combination(self, weights: np.ndarray) -> Any:
         """Σ weights_i B_i, sparse if the set is."""
         weights = weights * self.scales
@@ -59,18 +63,22 @@ class MatrixSet:
         affordable = max(2, int(_EXACT_RESIDUAL / self.n**3))
         if len(self) > affordable:
             return (self.random(rng) for _ in range(affordable))
-        return (
-            self.flat[[i]].reshape((self.n, self.n))
-            if self.sparse
-            else self.flat[i].reshape(self.n, self.n)
-            for i in range(len(self))
-        )
+        return map(self.matrix, range(len(self)))
 
     def dense(self) -> np.ndarray:
         """The normalised matrices, with shape (m, n, n)."""
         require_memory(12 * len(self) * self.n**2, self.dtype, "the search for noisy blocks")
         flat = self.flat.toarray() if self.sparse else self.flat
         return (flat * self.scales[:, None]).reshape(-1, self.n, self.n)
+
+    def is_normal(self, rng: np.random.Generator) -> bool:
+        """Whether each matrix commutes with its adjoint, judged on a random vector."""
+        x = rng.standard_normal(self.n)
+        for b in map(self.matrix, range(len(self))):
+            there, back = b.T.conj() @ (b @ x), b @ (b.T.conj() @ x)
+            if np.linalg.norm(there - back) > 1e-13 * np.linalg.norm(there):
+                return False
+        return True
 
     def is_pattern(self) -> bool:
         """Whether the entries are integers and largely zero, as in a graph: such data are exact."""

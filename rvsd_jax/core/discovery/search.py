@@ -13,10 +13,12 @@ from rvsd_jax.core.discovery.structure import Kind, Structure, adjoint, gaussian
 
 # Singular values are on a scale where their mean square is 1.
 _HIGHEST_FLOOR = 0.45
+_BULK = 0.2
 _LEAST_RATIO = 1.2
 _CLEAR_RATIO = 30
 _MOST_OPERATORS = 32
-_ODDS = 300
+_ODDS = 3000
+_LARGEST_VARIANCE = 0.07
 
 
 class _View(NamedTuple):
@@ -36,15 +38,14 @@ class _View(NamedTuple):
 
 
 def _best_gap(spectrum: Spectrum) -> tuple[float, float]:
-    """The widest settled gap; the first one if the values below it are zero."""
+    """The widest gap, or the first if the values below it are zero; no gap until it settles."""
     low, high = spectrum.values, np.append(spectrum.values[1:], max(1, spectrum.values[-1]))
     ratios = np.where(low <= _HIGHEST_FLOOR, high / low, 1)
     ratios[(low <= RESOLUTION) & (ratios > _CLEAR_RATIO)] = np.inf
-    for k in np.argsort(-ratios)[:4]:
-        if ratios[k] > _LEAST_RATIO and spectrum._replace(final=False).settled(low[k] * 1.01):
-            return low[k], high[k]
-    k = ratios.argmax()
-    return (low[k], high[k]) if spectrum.final and ratios[k] > _LEAST_RATIO else (low[0], low[0])
+    # Uneven noise makes gaps of its own, so one that ends far below the bulk counts for less.
+    k = (np.log(ratios) * np.where(high < _BULK, 0.6, 1)).argmax()
+    settled = ratios[k] > _LEAST_RATIO and spectrum.settled(low[k] * 1.01)
+    return (low[k], high[k]) if settled else (low[0], low[0])
 
 
 def _normalized(operators: np.ndarray) -> np.ndarray:
@@ -66,7 +67,7 @@ def _view(balanced: Balanced, kind: Kind, tol: float | None, rng: np.random.Gene
         floor, gap = _best_gap(spectrum)
         found = _View(balanced, sample, floor, gap, None)
         # No wider gap can lie beyond one that reaches the bulk.
-        decided = gap / floor > max(_LEAST_RATIO, 0.6 / gap) or (gap > floor == RESOLUTION)
+        decided = gap / floor > max(_LEAST_RATIO, (0.6 / gap) ** 2) or (gap > floor == RESOLUTION)
         if (
             spectrum.final
             or decided
@@ -112,10 +113,11 @@ def _convincing(m: int, kind: Kind, parts: list[Part], residual: float) -> bool:
     freedom = m * outside - fitted.get(kind, sum(turns))
     if residual <= RESOLUTION or freedom <= 0:
         return residual <= RESOLUTION
-    ratio = residual**2 * m * (u @ v) / freedom
+    # The variance of an entry off the blocks, over that of any entry.
+    ratio = residual**2 / (1 + residual**2) * m * u.sum() * v.sum() / freedom
     halved = 2 if kind in ("orthogonal", "congruence") else 1
-    evidence = -(freedom * np.log(ratio) + (m * outside - freedom) * np.log(2)) / (2 * halved)
-    return bool(evidence - freedom * (1 - ratio) / (2 * halved) > np.log(_ODDS))
+    evidence = freedom * (ratio - 1 - np.log(ratio)) - (m * outside - freedom) * np.log(m)
+    return bool(ratio < _LARGEST_VARIANCE and evidence / (2 * halved) > np.log(_ODDS))
 
 
 def _split(view: _View, kind: Kind, sure: bool, rng: np.random.Generator) -> Structure:

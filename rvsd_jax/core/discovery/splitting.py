@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from rvsd_jax.core.discovery.commutator import Commutator, null_element
+from rvsd_jax.core.discovery.commutator import RESOLUTION, Commutator, null_element
 from rvsd_jax.core.discovery.structure import Kind, adjoint, block_sums, squares
 
 _MOST_CUTS = 12
@@ -120,9 +120,10 @@ def finest_parts(
     if not parts:
         return [Part(*(np.eye(n, dtype=operators.dtype) for n in (dim_u, dim_v)))]
     basis, v_basis, _, v_labels = join(parts)
-    rows = rows_for(kind, basis, v_basis)
-    return [
-        Part(part.u @ inner.u, part.v @ inner.v)
-        for k, part in enumerate(parts)
-        for inner in finest_parts(rows[v_labels == k] @ operators @ part.u, kind, threshold, rng)
-    ]
+    rows, finest = rows_for(kind, basis, v_basis), []
+    for k, part in enumerate(parts):
+        # A part meets less of the noise than the whole did.
+        lower = max(threshold * (part.u.shape[1] / dim_u) ** 0.25, min(threshold, 2 * RESOLUTION))
+        inner = finest_parts(rows[v_labels == k] @ operators @ part.u, kind, lower, rng)
+        finest += [Part(part.u @ x.u, part.v @ x.v) for x in inner]
+    return finest

@@ -77,7 +77,8 @@ class Spectrum(NamedTuple):
                 self.errors[k - 1 if k else 0] < 0.005 * max(threshold, self.values[0])
             )
         low, high = self.values[k - 1 : k + 1]
-        return self.final or bool(self.errors[k - 1] < 0.03 * max(low, 1e-3 * threshold) * high)
+        noise = max(low, 1e-3 * threshold) if low > RESOLUTION else 1e-11
+        return self.final or bool(self.errors[k - 1] < 0.03 * noise * high)
 
 
 def lanczos(operator: Commutator, start: np.ndarray) -> Iterator[Spectrum]:

@@ -20,10 +20,12 @@ from rvsd_jax.core.discovery.structure import (
     squares,
 )
 
-# All three are relative to matrices of Frobenius norm about 1.
+# Both are relative to matrices of Frobenius norm about 1.
 _COUPLED = 1e-8
 _DISTINCT = 1e-7
 _ROUNDS = 4
+_SAMPLED_FROM = 512
+_SAMPLES = 24
 
 
 def _spans(labels: np.ndarray) -> list[slice]:
@@ -138,14 +140,22 @@ def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) 
 
 
 def orthogonal_residual(matrices: MatrixSet, found: Structure, rng: np.random.Generator) -> float:
-    """The root mean square over the matrices of the share that lies off the blocks."""
+    """The root mean square over the matrices of the share that lies off the blocks.
+
+    In large matrices, each large block is tested on random combinations of its columns.
+    """
     if len(found.classes) == 1:
         return 0.0
-    spans, basis, shares = _spans(found.u_labels), found.basis, []
+    spans, shares = _spans(found.u_labels), []
+    samples = [found.basis[:, span] for span in spans]
+    for k, x in enumerate(samples):
+        if matrices.n > _SAMPLED_FROM and x.shape[1] > _SAMPLES:
+            samples[k] = x @ rng.standard_normal((x.shape[1], _SAMPLES)) / _SAMPLES**0.5
+    columns, ends = np.hstack(samples), np.cumsum([x.shape[1] for x in samples])
     for matrix in matrices.witnesses(rng):
-        image = matrix @ basis
+        image = matrix @ columns
         total = np.linalg.norm(image)
-        for span in spans:
-            image[:, span] -= basis[:, span] @ (found.rows[span] @ image[:, span])
+        for span, part in zip(spans, np.split(image, ends[:-1], axis=1), strict=True):
+            part -= found.basis[:, span] @ (found.rows[span] @ part)
         shares.append(np.linalg.norm(image) / total if total else 0)
     return float(np.sqrt(np.mean(np.square(shares))))

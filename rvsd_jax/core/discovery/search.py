@@ -151,6 +151,30 @@ def _restore(found: Structure, balanced: Balanced) -> Structure:
     ).ordered()
 
 
+def _best_split(
+    operators: np.ndarray,
+    kind: Kind,
+    tol: float | None,
+    noisy_kernel: bool,
+    rng: np.random.Generator,
+) -> tuple[Structure, Balanced] | None:
+    """The first split among the weightings, clearest gap first; None if there is nothing to try."""
+    views: list[_View] = []
+    for weighted in _weightings(operators, kind):
+        balanced = balance(_with_adjoints(weighted, kind), kind, noisy_kernel)
+        if noisy_kernel and balanced.dropped < 1e-12:
+            break
+        views.append(_view(balanced, kind, tol, rng))
+        if tol is not None or views[-1].gap > _CLEAR_RATIO * views[-1].floor:
+            break
+    outcome = None
+    for view in sorted(views, key=lambda view: view.floor / view.gap):
+        outcome = _split(view, kind, tol is not None, rng), view.balanced
+        if len(outcome[0].classes) > 1:
+            break
+    return outcome
+
+
 def search(
     operators: np.ndarray, kind: Kind, tol: float | None, rng: np.random.Generator
 ) -> Structure:
@@ -159,25 +183,15 @@ def search(
     ``tol`` is the relative size of the noise; if None it is read from the spectrum.
     """
     operators = operators[np.abs(operators).max(axis=(1, 2)) > 0]
-    best = None
-    for noisy_kernel in (False, True)[: 1 + (kind in ("congruence", "equivalence"))]:
-        views: list[_View] = []
-        for weighted in _weightings(operators, kind):
-            balanced = balance(_with_adjoints(weighted, kind), kind, noisy_kernel)
-            if best is not None and len(balanced.basis.T) + len(balanced.rows) == best[1]:
-                break
-            views.append(_view(balanced, kind, tol, rng))
-            if tol is not None or views[-1].gap > _CLEAR_RATIO * views[-1].floor:
-                break
-        for view in sorted(views, key=lambda view: view.floor / view.gap):
-            found = _split(view, kind, tol is not None, rng)
-            if len(found.classes) > 1:
-                return _restore(found, view.balanced)
-            best = _restore(found, view.balanced), len(found.basis) + len(found.rows)
-    if best is not None:
-        return best[0]
-    identity, labels = (
-        np.eye(operators.shape[1], dtype=operators.dtype),
-        np.arange(operators.shape[1]),
-    )
-    return Structure(identity, identity, labels, labels, 0 * labels)  # Multiples of the identity.
+    # Weak directions are a kernel if they are no stronger than the noise seen in the rest.
+    has_kernels = kind in ("congruence", "equivalence")
+    trimmed = _best_split(operators, kind, tol, True, rng) if has_kernels else None
+    if trimmed is not None and trimmed[1].dropped < _CLEAR_RATIO * trimmed[0].floor:
+        return _restore(*trimmed)
+    whole = _best_split(operators, kind, tol, False, rng)
+    if whole is None:  # Multiples of the identity.
+        n = operators.shape[1]
+        return Structure(np.eye(n), np.eye(n), np.arange(n), np.arange(n), np.zeros(n, int))
+    if trimmed is not None and len(whole[0].classes) == 1 and tol is None:
+        return _restore(*trimmed)
+    return _restore(*whole)

@@ -15,6 +15,12 @@ from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Decomposition, DecompositionError
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
+from rvsd_jax.distributed import connect
+from rvsd_jax.lowrank.cur import CUR, cur
+from rvsd_jax.lowrank.maps import LinearMap
+from rvsd_jax.lowrank.pca import PCA, pca
+from rvsd_jax.lowrank.rank import effective_rank
+from rvsd_jax.lowrank.svd import SVD, latent_factors, svd
 from rvsd_jax.sweep.run import run_sweep
 from rvsd_jax.sweep.store import load_sweep
 from rvsd_jax.sweep.trial import rebuild_trial
@@ -26,26 +32,35 @@ from rvsd_jax.theory.sensitivity import sensitivity, sensitivity_map, worst_pert
 __all__ = [
     "AdjointOperator",
     "BlockDiagonalization",
+    "CUR",
     "Decomposition",
     "DecompositionError",
     "ErrorBound",
     "Instance",
+    "LinearMap",
     "Matching",
     "NullSpace",
+    "PCA",
+    "SVD",
     "Split",
     "Status",
     "adjoint_operator",
     "block_diagonalize",
+    "connect",
     "cramer_rao_error",
+    "cur",
     "decompose",
+    "effective_rank",
     "eigen_split",
     "eigenvector_bound",
     "error_bound",
     "error_estimate",
+    "latent_factors",
     "load_sweep",
     "match_blocks",
     "null_space",
     "null_space_bound",
+    "pca",
     "planted",
     "principal_angles",
     "rebuild_trial",
@@ -55,5 +70,6 @@ __all__ = [
     "smoothed",
     "squared_distance",
     "subspace_distance",
+    "svd",
     "worst_perturbation",
 ]

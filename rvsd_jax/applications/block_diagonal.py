@@ -16,10 +16,9 @@ from rvsd_jax.core.discovery.exact import exact_blocks, orthogonal_residual
 from rvsd_jax.core.discovery.matrix_set import MatrixSet
 from rvsd_jax.core.discovery.search import search
 from rvsd_jax.core.discovery.structure import Structure
-from rvsd_jax.core.options import check_choice, positive_integer
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import DecompositionError
-from rvsd_jax.core.status import Status, poisoned
+from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import (
     abs2,
     as_inexact,
@@ -29,9 +28,11 @@ from rvsd_jax.linalg.arrays import (
     generator,
     is_traced,
     matmul,
+    poisoned,
     safe_divide,
     safe_sqrt,
 )
+from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.factors import inverse, off_label, orthonormal
 from rvsd_jax.linalg.limits import require_memory
 

@@ -1,13 +1,13 @@
 """Checks on shapes and options. All of them run at trace time."""
 
-import operator
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
 import numpy as np
 from jax import Array
 
 from rvsd_jax.linalg.arrays import as_inexact
+from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.limits import require_memory
 
 Method = Literal["published", "spectral", "refined"]
@@ -17,26 +17,6 @@ Sizes = tuple[tuple[int, int], ...]
 
 SMALL = 32
 """Up to this dim U, the whole adjoint algebra is cheap to compute, and by factorising."""
-
-
-def check_choice(name: str, value: Any, choices: Any) -> None:
-    """Require one of the values of a Literal type."""
-    if not isinstance(value, str) or value not in get_args(choices):
-        listed = ", ".join(repr(choice) for choice in get_args(choices))
-        raise ValueError(f"{name} must be one of {listed}, not {value!r}")
-
-
-def positive_integer(name: str, value: Any) -> int:
-    """Require a static integer of at least 1."""
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise ValueError(
-            f"{name} must be a plain integer (static under jit), not {value!r}"
-        ) from None
-    if number < 1 or isinstance(value, bool):
-        raise ValueError(f"{name} must be a positive integer, not {value!r}")
-    return number
 
 
 def check_operators(operators: Any) -> Array:

@@ -17,10 +17,10 @@ from rvsd_jax.core.problem import Plan, Problem, check_arrays, make_plan, prepar
 from rvsd_jax.core.refinement import refine
 from rvsd_jax.core.report import Fit, read_blocks, report
 from rvsd_jax.core.result import Decomposition, DecompositionError
-from rvsd_jax.core.status import Margins, poisoned
+from rvsd_jax.core.status import Margins
 from rvsd_jax.core.unknown_count import discover
 from rvsd_jax.core.whitening import to_stack
-from rvsd_jax.linalg.arrays import is_traced
+from rvsd_jax.linalg.arrays import is_traced, poisoned
 
 
 def split_algebra(

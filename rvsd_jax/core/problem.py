@@ -10,6 +10,7 @@ from rvsd_jax.core.ambient import WHOLE, Span, restrict, span
 from rvsd_jax.core.options import Dims, Method, Sizes, Solver
 from rvsd_jax.core.whitening import tall, to_stack, wide
 from rvsd_jax.linalg.arrays import as_inexact, dagger
+from rvsd_jax.linalg.checks import check_choice
 
 
 class Plan(NamedTuple):
@@ -47,8 +48,8 @@ def check_arrays(
     operators: Any, domain: Any, codomain: Any, method: Method, solver: Solver
 ) -> tuple[Array, Array | None, Array | None]:
     """Check what does not depend on the blocks, and return the arrays."""
-    options.check_choice("method", method, Method)
-    options.check_choice("solver", solver, Solver)
+    check_choice("method", method, Method)
+    check_choice("solver", solver, Solver)
     operators = options.check_operators(operators)
     domain = None if domain is None else as_inexact(domain, "domain")
     codomain = None if codomain is None else as_inexact(codomain, "codomain")

@@ -66,11 +66,6 @@ class Margins(NamedTuple):
     balance: Array
 
 
-def poisoned(a: Array, ok: Array) -> Array:
-    """NaN in the value and in its derivatives unless ``ok``: how a traced call fails."""
-    return a * jnp.where(ok, 1, jnp.nan).astype(a.dtype)
-
-
 def first_failure(*checks: tuple[Status, Array | bool]) -> Array:
     """The status of the first check that does not hold, or OK."""
     status = jnp.int32(Status.OK)

@@ -51,6 +51,11 @@ def safe_divide(a: Array, b: Array) -> Array:
     return jnp.where(b == 0, 0, a / jnp.where(b == 0, 1, b))
 
 
+def poisoned(a: Array, ok: Array) -> Array:
+    """NaN in the value and in its derivatives unless ``ok``: how a traced call fails."""
+    return a * jnp.where(ok, 1, jnp.nan).astype(a.dtype)
+
+
 def add_scaled(a: Tree, scale: Array | float, b: Tree) -> Tree:
     """a + scale · b for pytrees."""
     return jax.tree.map(lambda x, y: x + scale * y, a, b)

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import cross, dagger, matmul, safe_divide
-from rvsd_jax.linalg.factors import orient
-from rvsd_jax.linalg.implicit import as_root, self_adjoint_solve
+from rvsd_jax.linalg.arrays import cross, dagger, matmul
+from rvsd_jax.linalg.implicit import self_adjoint_solve
 
 
 def dominant_projector(a: Array, rank: Array) -> Array:
@@ -55,24 +54,3 @@ def invariant_equation(start: Array, x: Array, image: Array) -> Array:
     """
     shifted = image - matmul(x, cross(start, image))
     return shifted - matmul(start, cross(start, shifted - (x - start)))
-
-
-def dominant_basis(a: Array, rank: int) -> tuple[Array, Array]:
-    """An orthonormal basis of the top left singular subspace, and all the singular values.
-
-    The basis is a smooth function of the subspace, not the singular vectors themselves.
-    """
-    wide = a.shape[1] > 2 * a.shape[0]
-    vectors, singular, _ = lapack.svd(dagger(lapack.qr(dagger(a))[1]) if wide else a)
-    start, rest, values = vectors[:, :rank], vectors[:, rank:], singular**2
-
-    def solve(_: object, b: Array) -> Array:
-        inside, beside = cross(start, b), cross(rest, b)
-        beyond = b - matmul(start, inside) - matmul(rest, beside)
-        beside = safe_divide(beside, values[None, :rank] - values[rank:, None])
-        return matmul(start, inside) + matmul(rest, beside) + beyond / values[None, :rank]
-
-    def equation(x: Array) -> Array:
-        return invariant_equation(start, x, -matmul(a, cross(a, x)))
-
-    return orient(as_root(equation, start, solve)), singular

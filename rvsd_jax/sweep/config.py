@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from rvsd_jax.core.options import block_sizes, positive_integer
+from rvsd_jax.core.options import block_sizes
+from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.text import format_dims, parse_dims, require_known
 
 FORMAT = 1

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from rvsd_jax.core.options import positive_integer
+from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.sweep import store
 from rvsd_jax.sweep.config import read_config
 from rvsd_jax.sweep.measure import Metric

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from rvsd_jax.core.options import positive_integer
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import as_inexact, cross, dagger, epsilon, matmul
+from rvsd_jax.linalg.checks import positive_integer
 
 
 class Link(NamedTuple):

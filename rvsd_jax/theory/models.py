@@ -11,18 +11,11 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvsd_jax.core.options import (
-    Dims,
-    Sizes,
-    block_sizes,
-    check_choice,
-    check_operators,
-    positive_integer,
-    size_labels,
-)
+from rvsd_jax.core.options import Dims, Sizes, block_sizes, check_operators, size_labels
 from rvsd_jax.core.result import Blocks
 from rvsd_jax.core.uncertainty import first_order_error
 from rvsd_jax.linalg.arrays import dagger, inner, matmul
+from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.factors import inverse, orthonormal
 from rvsd_jax.linalg.limits import require_memory
 

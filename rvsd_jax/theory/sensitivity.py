@@ -10,11 +10,12 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rvsd_jax.core.distance import match_blocks
-from rvsd_jax.core.options import Dims, Method, positive_integer
+from rvsd_jax.core.options import Dims, Method
 from rvsd_jax.core.pipeline import checked, run
 from rvsd_jax.core.problem import Plan, make_plan
 from rvsd_jax.core.result import Decomposition
-from rvsd_jax.linalg.arrays import abs2, cross, inner, matmul, probe, select
+from rvsd_jax.linalg.arrays import abs2, cross, inner, matmul, poisoned, probe, select
+from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import on_label
 from rvsd_jax.linalg.krylov import top_eigenvector
 
@@ -78,10 +79,6 @@ def _jacobian(plan: Plan, operators: Array, key: Array | None) -> _Jacobian:
     return _Jacobian(result, linear, norm)
 
 
-def _poison(result: Decomposition) -> Array:
-    return jnp.where(result.ok, 1, jnp.nan).astype(result.residual.dtype)
-
-
 @partial(jax.jit, static_argnums=0)
 def _sensitivity(
     plan: Plan, operators: Array, key: Array | None
@@ -91,9 +88,9 @@ def _sensitivity(
     start = probe(operators.shape, operators.dtype, stream=5)
     direction = top_eigenvector(lambda x: fixed.backward(fixed.forward(x), x), start)
     # At a maximum the direction's own derivative drops out, so this has the right gradient.
-    motion, poison = jacobian.forward(direction), _poison(fixed.result)
-    relative = jnp.sqrt(inner(motion, motion)) * poison
-    return Sensitivity(relative / jacobian.norm, direction * poison, relative), fixed.result
+    motion, ok = jacobian.forward(direction), fixed.result.ok
+    relative = poisoned(jnp.sqrt(inner(motion, motion)), ok)
+    return Sensitivity(relative / jacobian.norm, poisoned(direction, ok), relative), fixed.result
 
 
 def sensitivity(
@@ -134,7 +131,7 @@ def _map(
         jnp.zeros_like(operators.real),
         motions,
     )
-    scale = _poison(jacobian.result) / jacobian.norm
+    scale = poisoned(1 / jacobian.norm, jacobian.result.ok)
     found = SensitivityMap(jnp.sqrt(squares) * scale, jnp.sqrt(squares.sum(axis=(1, 2))) * scale)
     return found, jacobian.result
 

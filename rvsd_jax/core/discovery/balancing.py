@@ -69,7 +69,9 @@ def balance(operators: np.ndarray, kind: Kind, noisy_kernel: bool = False) -> Ba
         dim_v = _rank(values, noisy_kernel)
     basis, rows = u[:, :dim_u], adjoint(v[:, :dim_v])
     current = operators if kind == "orthogonal" else rows @ operators @ basis
-    dropped = np.linalg.norm(operators @ u[:, dim_u:]) + np.linalg.norm(adjoint(v[:, dim_v:]) @ operators)
+    dropped = np.linalg.norm(operators @ u[:, dim_u:]) + np.linalg.norm(
+        adjoint(v[:, dim_v:]) @ operators
+    )
     for _ in range(_PASSES[kind]):
         if kind == "similarity":
             right = _similarity_step(current)
@@ -80,4 +82,6 @@ def balance(operators: np.ndarray, kind: Kind, noisy_kernel: bool = False) -> Ba
             right = _power(current, -0.5)
             left = _power(adjoint(current @ right), -0.5)
         current, basis, rows = left @ current @ right, basis @ right, left @ rows
-    return Balanced(current, basis, rows, u[:, dim_u:], v[:, dim_v:], dropped / np.linalg.norm(operators))
+    return Balanced(
+        current, basis, rows, u[:, dim_u:], v[:, dim_v:], dropped / np.linalg.norm(operators)
+    )

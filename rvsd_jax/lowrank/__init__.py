@@ -1,0 +1,1 @@
+"""Dimensionality reduction: SVD, PCA, latent factors and CUR."""

@@ -1,0 +1,196 @@
+"""The truncated singular value decomposition."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from rvsd_jax.linalg import lapack
+from rvsd_jax.linalg.arrays import abs2, cross, dagger, is_traced, matmul, poisoned, probe
+from rvsd_jax.linalg.checks import check_choice, positive_integer
+from rvsd_jax.linalg.factors import orient
+from rvsd_jax.linalg.limits import require_memory
+from rvsd_jax.lowrank import krylov
+from rvsd_jax.lowrank.derivatives import known_svd, moving_subspace
+from rvsd_jax.lowrank.maps import Map, as_map
+
+Solver = Literal["auto", "exact", "krylov"]
+TOLERANCE = 1e-5
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SVD:
+    """a ≈ u · diag(s) · vt. It unpacks as ``u, s, vt``."""
+
+    u: Array
+    s: Array
+    vt: Array
+    residual: Array
+    """The largest ‖aᴴ u_i − s_i v_i‖ / s_i, rounding aside; 0 for the exact solver."""
+
+    def __iter__(self) -> Iterator[Array]:
+        return iter((self.u, self.s, self.vt))
+
+    def __getitem__(self, index: Any) -> Any:
+        return tuple(self)[index]
+
+    def __len__(self) -> int:
+        return 3
+
+    @property
+    def approximation(self) -> Array:
+        """The best approximation of this rank."""
+        return matmul(self.u * self.s[..., None, :], self.vt)
+
+
+def _full(a: Array) -> tuple[Array, Array]:
+    """All the singular values, and the right singular vectors."""
+    _, values, rows = lapack.svd(lapack.qr(a)[1] if a.shape[0] > 2 * a.shape[1] else a)
+    return values + 0 * jnp.sum(jnp.abs(lax.stop_gradient(a))), dagger(rows)
+
+
+def dominant_basis(a: Array, rank: int) -> tuple[Array, Array]:
+    """An orthonormal basis of the top left singular subspace, and all the singular values.
+
+    The basis is a smooth function of the subspace, not the singular vectors themselves.
+    """
+    values, vectors = _full(dagger(a))
+    return orient(
+        moving_subspace(lambda x: matmul(a, cross(a, x)), vectors, values**2, rank)
+    ), values
+
+
+def with_fixed_signs(vectors: Array) -> Array:
+    """The unit factors that make the largest entry of each column real and positive."""
+    fixed = lax.stop_gradient(vectors)
+    largest = jnp.take_along_axis(vectors, jnp.argmax(abs2(fixed), axis=0)[None], axis=0)
+    return largest.conj() / jnp.abs(largest)
+
+
+def _svd(a: Map, rank: int, exact: bool, tol: float, max_steps: int, key: Array | None) -> SVD:
+    """For a matrix with at least as many rows as columns, unless the right side alone matters."""
+    if exact:
+        values, vectors = _full(a.dense())
+        residual = 0 * values[0]
+    else:
+        shape = a.shape[1], krylov.block_width(rank)
+        start = probe(shape, a.dtype, 7) if key is None else jax.random.normal(key, shape, a.dtype)
+        values, vectors, residual = krylov.right_vectors(a, rank, start, tol, max_steps)
+    scale = jnp.where(values[0] > 0, values[0], 1)
+    v = moving_subspace(
+        lambda x: a.adjoint(a(x) / scale) / scale, vectors, (values / scale) ** 2, rank
+    )
+    image = a(v)
+    u, triangle = lapack.qr(image / scale)
+    pivots = jnp.diagonal(triangle)
+    u = u * jnp.where(pivots == 0, 1, jnp.sign(pivots))[None, :]
+    u, s, turn = known_svd(image, u, values[:rank])
+    return SVD(u, s, dagger(matmul(v, turn)), residual)
+
+
+def _oriented(a: Map, *options: Any) -> SVD:
+    if a.shape[0] >= a.shape[1]:
+        u, s, vt = found = _svd(a, *options)
+    else:
+        found = _svd(a.adjoint, *options)
+        u, s, vt = dagger(found.vt), found.s, dagger(found.u)
+    signs = with_fixed_signs(dagger(vt))
+    return SVD(u * signs, s, vt * dagger(signs), found.residual)
+
+
+_compiled = jax.jit(_oriented, static_argnums=(1, 2, 3, 4))
+_compiled_upright = jax.jit(_svd, static_argnums=(1, 2, 3, 4))
+
+
+def check_rank(rank: Any, shape: tuple[int, ...]) -> int:
+    """Require a rank that a matrix of this shape can have."""
+    if positive_integer("rank", rank) > min(shape):
+        raise ValueError(f"rank {rank} is more than a matrix of shape {shape} can have")
+    return int(rank)
+
+
+def checked(result: Any, residual: Array, tol: float) -> Any:
+    """Raise if a concrete iteration fell short; under a transformation, give NaN."""
+    if is_traced(residual):
+        return jax.tree.map(lambda x: x if x is residual else poisoned(x, residual <= tol), result)
+    if not float(residual) <= tol:
+        if float(residual) < float("inf"):
+            raise RuntimeError(
+                f"the iteration reached a residual of {float(residual):.2g}, not {tol:.2g}: the "
+                'spectrum is flat; raise max_steps or tol, or use solver="exact"'
+            )
+        raise ValueError("the data have NaN or infinite entries; remove or replace them")
+    return result
+
+
+def solve(
+    a: Map,
+    rank: int,
+    solver: Solver,
+    tol: float,
+    max_steps: int,
+    key: Array | None,
+    upright: bool = False,
+) -> SVD:
+    """The unchecked SVD. ``upright`` iterates on the right side even if it is the longer."""
+    check_choice("solver", solver, Solver)
+    rank, short, long = check_rank(rank, a.shape), min(a.shape), max(a.shape)
+    if not 0 <= tol < 1:
+        raise ValueError(f"tol must be from 0 to below 1, not {tol}")
+    small = solver == "auto" and a.is_dense and short <= 10 * krylov.block_width(rank)
+    exact = solver == "exact" or small or not krylov.fits_window(rank, short)
+    require_memory(4 * long * (short if exact else 8 * rank), a.dtype, f"an SVD of rank {rank}")
+    options = rank, exact, float(tol), positive_integer("max_steps", max_steps), key
+    # A matrix-free map may close over traced values, which must not enter jit's cache.
+    choices = (_oriented, _svd) if a.free else (_compiled, _compiled_upright)
+    return choices[upright](a, *options)
+
+
+def svd(
+    a: Any,
+    rank: int,
+    *,
+    solver: Solver = "auto",
+    tol: float = TOLERANCE,
+    max_steps: int = 300,
+    key: Array | None = None,
+    check: bool = True,
+) -> SVD:
+    """The best approximation of a given rank, as ``u, s, vt``.
+
+    Works under jit, vmap and grad. The derivatives of the subspaces and of the approximation
+    are right when values tie on either side of the cut, and on rank-deficient input. The largest
+    entry of each row of ``vt`` is positive.
+
+    Args:
+        a: An array, a SciPy or JAX sparse matrix, a NumPy memory map, a SciPy
+            ``LinearOperator`` or a :class:`LinearMap`.
+        rank: Static.
+        solver: "exact" is LAPACK, "krylov" is randomised block Lanczos, and "auto" picks by
+            shape. A matrix too small to hold a Krylov basis is always solved exactly.
+        tol: The ``residual`` at which the iteration stops. Vectors are accurate to about ``tol``
+            over their relative gap, and values to about its square.
+        max_steps: Each step is one product with ``a`` and one with its transpose.
+        key: For the starting block. None stands for a fixed one, so results repeat.
+        check: Whether falling short of ``tol`` raises (plain call) or gives NaN (traced).
+
+    >>> u, s, vt = svd(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2)
+    >>> s.tolist()
+    [3.0, 2.0]
+    """
+    found = solve(as_map(a), rank, solver, tol, max_steps, key)
+    return checked(found, found.residual, tol) if check else found
+
+
+def latent_factors(a: Any, rank: int, **options: Any) -> tuple[Array, Array]:
+    """Coordinates of the rows and of the columns, each scaled by the root of the singular values.
+
+    ``rows @ columns.T`` is the best approximation of this rank. The options are those of ``svd``.
+    """
+    u, s, vt = svd(a, rank, **options)
+    root = jnp.where(s > 0, jnp.sqrt(jnp.where(s > 0, s, 1)), s)[None, :]
+    return u * root, vt.T * root

@@ -44,7 +44,7 @@ def batched(size: int = 512) -> None:
             solve = jax.vmap(partial(rv.decompose, num_blocks=len(dims), method=method))
             call, compiling, memory = compiled(solve, truth.operators)
             each = seconds(call, truth.operators, budget=3) / size
-            median = jnp.median(jax.vmap(error)(call(truth.operators), truth))
+            median = jnp.nanmedian(jax.vmap(error)(call(truth.operators), truth))
             row(dims, m, method, each * 1e6, peer * 1e6, peer / each, median, compiling, memory)
 
 

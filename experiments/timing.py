@@ -1,8 +1,11 @@
 """Timing and table printing for the benchmarks."""
 
 import platform
+import threading
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import jax
@@ -67,3 +70,47 @@ def row(*cells: Any) -> None:
         return f"{float(cell):,.0f}" if float(cell) >= 100 else f"{float(cell):.3g}"
 
     print(f"| {' | '.join(map(show, cells))} |", flush=True)
+
+
+def comparison_header(title: str) -> None:
+    columns = "task", "ms", "peer", "peer ms", "ratio", "error", "peer error", "first call s", "MB"
+    header(title, *columns)
+
+
+@contextmanager
+def peak_megabytes() -> Iterator[list[float]]:
+    """How far the process's resident memory rises, sampled every few milliseconds."""
+    process, stop = psutil.Process(), threading.Event()
+    start, peak = process.memory_info().rss, [0.0]
+
+    def watch() -> None:
+        while not stop.wait(0.004):
+            peak[0] = max(peak[0], (process.memory_info().rss - start) / 1e6)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        stop.set()
+        watcher.join()
+
+
+def compare(
+    task: str,
+    ours: Callable[[Any], Any],
+    data: Any,
+    peer_name: str,
+    peer: Callable[[Any], Any],
+    error: Callable[[Any], Any],
+    peer_error: Callable[[Any], Any] | None = None,
+) -> None:
+    """One row. The first call includes compiling, and so does the memory."""
+    with peak_megabytes() as memory:
+        start = time.perf_counter()
+        found = jax.block_until_ready(ours(data))
+        first = time.perf_counter() - start
+    mine, answers = seconds(ours, data), deque(maxlen=1)
+    theirs = best_threads(lambda: answers.append(peer(data)))
+    errors = error(found), (peer_error or error)(answers[0])
+    row(task, 1e3 * mine, peer_name, 1e3 * theirs, theirs / mine, *errors, first, memory[0])

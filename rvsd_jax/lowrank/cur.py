@@ -23,6 +23,7 @@ from rvsd_jax.linalg.arrays import (
     safe_divide,
 )
 from rvsd_jax.linalg.checks import check_choice, positive_integer
+from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank import svd
 from rvsd_jax.lowrank.maps import Map, as_map
 
@@ -170,7 +171,7 @@ def cur(
         raise ValueError(
             f"a has shape {matrix.shape}, too small for {rows} rows and {columns} columns"
         )
-    found = _cur(matrix, rank, (rows, columns), method, core, key)
+    found = with_serial_blas(_cur, matrix, rank, (rows, columns), method, core, key)
     if is_traced(found):
         return found
     if not np.isfinite(found.u).all():

@@ -13,7 +13,7 @@ from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, dagger, epsilon, matmul, safe_divide
 from rvsd_jax.lowrank.maps import Map
 
-_WINDOW = 6
+_WINDOW = 4
 _KEPT = 2
 _POLISHING_STEPS = 40
 

@@ -35,7 +35,7 @@ class LinearMap:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Map:
-    """The matrix ``data``, less ``mean`` from every row, and conjugate transposed if ``flipped``."""
+    """``data``, less ``mean`` from every row, and conjugate transposed if ``flipped``."""
 
     data: Any
     mean: Array | None = None

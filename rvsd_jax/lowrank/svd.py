@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -13,12 +14,13 @@ from rvsd_jax.linalg.arrays import abs2, cross, dagger, is_traced, matmul, poiso
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.factors import orient
 from rvsd_jax.linalg.limits import require_memory
+from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank import krylov
 from rvsd_jax.lowrank.derivatives import known_svd, moving_subspace
 from rvsd_jax.lowrank.maps import Map, as_map
 
 Solver = Literal["auto", "exact", "krylov"]
-TOLERANCE = 1e-5
+TOLERANCE = 1e-4
 
 
 @jax.tree_util.register_dataclass
@@ -141,13 +143,14 @@ def solve(
     rank, short, long = check_rank(rank, a.shape), min(a.shape), max(a.shape)
     if not 0 <= tol < 1:
         raise ValueError(f"tol must be from 0 to below 1, not {tol}")
-    small = solver == "auto" and a.is_dense and short <= 10 * krylov.block_width(rank)
+    small = solver == "auto" and a.is_dense and short <= 6 * krylov.block_width(rank)
     exact = solver == "exact" or small or not krylov.fits_window(rank, short)
     require_memory(4 * long * (short if exact else 8 * rank), a.dtype, f"an SVD of rank {rank}")
     options = rank, exact, float(tol), positive_integer("max_steps", max_steps), key
     # A matrix-free map may close over traced values, which must not enter jit's cache.
     choices = (_oriented, _svd) if a.free else (_compiled, _compiled_upright)
-    return choices[upright](a, *options)
+    call = partial(choices[upright], a, *options)
+    return call() if exact or a.free or is_traced(a) else with_serial_blas(call)
 
 
 def svd(

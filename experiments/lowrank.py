@@ -1,0 +1,97 @@
+"""Time SVD, PCA and CUR beside their peers: ``python -m experiments.lowrank [ORL_32x32.mat]``."""
+
+import sys
+from functools import partial
+
+import jax
+import numpy as np
+import scipy.io
+from sklearn.decomposition import PCA
+from sklearn.utils.extmath import randomized_svd
+
+import rvsd_jax as rv
+from experiments.timing import best_threads, compare, comparison_header, describe_machine
+
+
+def with_spectrum(rows: int, columns: int, values: np.ndarray) -> np.ndarray:
+    rng = np.random.default_rng(0)
+    right = np.linalg.qr(rng.normal(size=(columns, columns)))[0]
+    return rng.normal(size=(rows, columns)) * values @ right / rows**0.5
+
+
+def time_svd(name: str, a: np.ndarray) -> None:
+    optimal = np.linalg.eigvalsh(a.T @ a)[:-20].sum()
+
+    def excess(found: tuple) -> float:
+        return abs((np.linalg.norm(a) ** 2 - np.sum(np.asarray(found[1]) ** 2)) / optimal - 1)
+
+    peer = partial(randomized_svd, n_components=20, random_state=0)
+    compare(f"svd, rank 20, {name}", partial(rv.svd, rank=20), a, "randomized_svd", peer, excess)
+
+
+def time_pca(name: str, x: np.ndarray, solvers: list[str]) -> None:
+    true = np.linalg.eigvalsh(np.cov(x.T))[:-11:-1]
+
+    def fit(solver: str, x: np.ndarray) -> np.ndarray:
+        return PCA(10, svd_solver=solver, random_state=0).fit(x).explained_variance_
+
+    best = min(solvers, key=lambda solver: best_threads(fit, solver, x))
+    compare(
+        f"pca, rank 10, {name}",
+        lambda x: rv.pca(x, 10).explained_variance,
+        x,
+        f"PCA({best})",
+        partial(fit, best),
+        lambda found: np.abs(found / true - 1).max(),
+    )
+
+
+def time_batch() -> None:
+    x = np.random.default_rng(0).normal(size=(1000, 100, 10))
+    true = np.linalg.svd(x - x.mean(axis=1, keepdims=True), compute_uv=False)[:, :3] ** 2 / 99
+    compare(
+        "pca, 1,000 of 100 × 10",
+        jax.jit(jax.vmap(lambda x: rv.pca(x, 3).explained_variance)),
+        x,
+        "PCA in a loop",
+        lambda x: np.array([PCA(3).fit(one).explained_variance_ for one in x]),
+        lambda found: np.abs(found / true - 1).max(),
+    )
+
+
+def time_cur(name: str, a: np.ndarray) -> None:
+    from skmatter import feature_selection, sample_selection
+
+    optimal = np.linalg.norm(np.linalg.svd(a, compute_uv=False)[20:])
+
+    def peer(a: np.ndarray) -> rv.CUR:
+        rows, columns = (
+            side.CUR(n_to_select=20).fit(a).selected_idx_
+            for side in (sample_selection, feature_selection)
+        )
+        c, r = a[:, columns], a[rows]
+        return rv.CUR(c, np.linalg.pinv(c) @ a @ np.linalg.pinv(r), r, rows, columns)
+
+    def error(found: rv.CUR) -> float:
+        return np.linalg.norm(a - found.approximation) / optimal
+
+    compare(f"cur, 20 × 20, {name}", partial(rv.cur, rank=20), a, "scikit-matter", peer, error)
+
+
+def main(faces: str | None = None) -> None:
+    comparison_header("Dimensionality reduction")
+    time_svd("20,000 × 2,000", with_spectrum(20_000, 2000, 1 / np.arange(1, 2001)))
+    tall = with_spectrum(10**6, 100, 1 / np.arange(1, 101))
+    time_pca("10⁶ × 100", tall, ["covariance_eigh"])
+    time_batch()
+    if faces:
+        a = scipy.io.loadmat(faces)["fea"].astype(float)
+        time_svd("ORL", a)
+        time_pca("ORL", a, ["arpack", "randomized", "full"])
+        time_cur("ORL", a)
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_enable_x64", True)
+    describe_machine()
+    main(*sys.argv[1:])

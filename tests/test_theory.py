@@ -1,0 +1,118 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import rvsd_jax as rv
+from tests.test_stages import kronecker_form
+from tests.truth import conditioned, distance, noisy, normal, plant, worst
+
+DIMS = ((2, 3), (3, 2))
+
+
+@given(st.integers(0, 10**6), st.floats(-12, 0))
+def test_lemmas_hold_and_measure_what_they_say(seed, exponent):
+    rng, size = np.random.default_rng(seed), 10**exponent
+    x, e = conditioned(rng, 5, 10), size * normal(rng, 5, 5)
+    found = rv.eigenvector_bound(x * np.arange(5) @ np.linalg.inv(x), e)
+    assert found.gap == pytest.approx(1)
+    assert found.applies or size > 1e-3
+    assert not found.applies or all(a <= b for a, b in (found.values, found.vectors))
+    a = normal(rng, 5, 3) @ normal(rng, 3, 5)
+    found = rv.null_space_bound(a, a + e, 2)
+    measured = distance(*(np.linalg.svd(b)[2][3:].T for b in (a, a + e)))
+    assert found.applies and measured <= found.distance.bound
+    assert found.distance.measured == pytest.approx(measured, abs=1e-12)
+
+
+def test_chain_bounds_the_true_error():
+    rng = np.random.default_rng(0)
+    truths = [plant(seed, (3, 3, 3)) for seed in range(120)]
+    noises = np.concatenate([np.full(60, 1e-9), [0], np.geomspace(1e-16, 1, 59)])
+    clean = np.array([truth.operators for truth in truths])
+    perturbed = np.array([noisy(rng, b, noise) for b, noise in zip(clean, noises, strict=True)])
+    clean[-1] = perturbed[-1]  # These have no blocks.
+    found = jax.jit(jax.vmap(lambda a, b: rv.error_bound(a, b, 3)))(clean, perturbed)
+    assert np.mean(found.bound[:60] < 1) >= 0.9
+    assert not found.applies[-5:].any() and np.isinf(found.bound[-1])
+    for link in found.links.values():
+        assert np.all((link.measured <= link.bound)[found.applies])
+    for k in range(0, 60, 10):
+        error = worst(np.split(found.result.u_basis[k], 3, axis=1), truths[k].u)
+        assert found.subspaces.measured[k] == pytest.approx(error, rel=1e-3)
+        a, b = kronecker_form(clean[k]), kronecker_form(perturbed[k])
+        assert found.sigma[k] == pytest.approx(np.linalg.svd(a, compute_uv=False)[-4])
+        assert found.operator.measured[k] == pytest.approx(np.linalg.norm(a - b, 2), rel=1e-5)
+
+
+def test_chain_covers_noise_in_the_spaces():
+    rng, truth = np.random.default_rng(1), plant(1, DIMS, kappa=3, dtype=complex)
+    into = np.linalg.qr(normal(rng, 8, 5, dtype=complex))[0]
+    b = truth.operators @ into.conj().T
+    found = rv.error_bound(
+        b, noisy(rng, b, 1e-10), 2, domain=into, perturbed_domain=noisy(rng, into, 1e-8)
+    )
+    error = worst(found.result.u_subspaces(), [into @ u for u in truth.u])
+    assert 1e-9 < error <= found.bound < 1e-2
+    assert found.subspaces.measured == pytest.approx(error, rel=1e-3)
+
+
+def test_sensitivity_agrees_with_a_finite_difference_jacobian():
+    b = plant(2, DIMS, m=3).operators
+
+    def projectors(x):
+        bases = rv.decompose(x, 2, method="published").u_subspaces()
+        return np.ravel([np.asarray(u) @ np.asarray(u).T for u in bases]) / 2**0.5
+
+    steps = 1e-6 * np.eye(b.size).reshape(-1, *b.shape)
+    jacobian = np.array([projectors(b + x) - projectors(b - x) for x in steps]).T / 2e-6
+    found = rv.sensitivity(b, 2, method="published")
+    assert found.condition_number == pytest.approx(np.linalg.norm(jacobian, 2), rel=1e-4)
+    moved = np.linalg.norm(jacobian @ np.ravel(found.worst_direction))
+    assert moved == pytest.approx(found.condition_number, rel=1e-4)
+    entries = rv.sensitivity_map(b, 2, method="published").entries
+    np.testing.assert_allclose(entries.ravel(), np.linalg.norm(jacobian, axis=0), rtol=1e-4)
+
+
+def test_worst_perturbation_beats_the_first_order_direction():
+    b, noise = plant(2, DIMS, m=3).operators, 3e-3
+    size, before = noise * np.linalg.norm(b), rv.decompose(b, 2, method="published")
+
+    def moved(change):
+        after = rv.decompose(b + change, 2, method="published", check=False)
+        return float(jnp.sqrt(rv.match_blocks(after, before).squared.sum()))
+
+    found = rv.worst_perturbation(b, 2, noise=noise, method="published", steps=20)
+    assert np.linalg.norm(found.perturbation) == pytest.approx(size)
+    assert moved(found.perturbation) == pytest.approx(found.distance)
+    assert found.distance > moved(size * rv.sensitivity(b, 2, method="published").worst_direction)
+
+
+def test_refined_reaches_the_cramer_rao_error_and_knows_it():
+    def trial(key, kappa):
+        truth = rv.planted(key, (3, 3, 3), kappa=kappa, noise=1e-6)
+        out = rv.decompose(truth.operators, 3)
+        matching = rv.match_blocks(out, truth)
+        estimate = rv.error_estimate(truth.operators, out)[matching.order]
+        return matching.distances.max(), rv.cramer_rao_error(truth).max(), estimate.max()
+
+    keys = jax.random.split(jax.random.key(0), 90)
+    found = jax.jit(jax.vmap(trial))(keys, np.repeat([1.0, 10, 100], 30))
+    error, limit, estimate = np.reshape(found, (3, 3, 30))
+    assert np.all(np.median(error, axis=1) <= 1.1 * np.median(limit, axis=1))
+    np.testing.assert_allclose(np.median(limit, axis=1) / 1e-6, [0.8, 2.4, 18], rtol=0.4)
+    assert np.mean((estimate < 2 * error) & (error < 2 * estimate)) >= 0.9
+
+
+@pytest.mark.parametrize("hardness", ["isomorphic", "parallel"])
+def test_smoothing_keeps_the_blocks_and_opens_the_gap(hardness):
+    gaps = []
+    for smoothing in (1e-3, 1e-2):
+        made = rv.smoothed(jax.random.key(0), (2, 2), smoothing=smoothing, hardness=hardness)
+        for u, v in zip(made.u_subspaces(), made.v_subspaces(), strict=True):
+            np.testing.assert_allclose(v @ v.T @ made.clean @ u, made.clean @ u, atol=1e-9)
+        values = np.linalg.svd(kronecker_form(np.asarray(made.clean)), compute_uv=False)
+        gaps.append(values[-3] / values[0])
+    assert gaps[1] / gaps[0] == pytest.approx(10, rel=0.2)

@@ -1,6 +1,7 @@
 """The public names."""
 
 from rvsd_jax.applications.block_diagonal import BlockDiagonalization, block_diagonalize
+from rvsd_jax.applications.clustering.cluster import Clustering, cluster_subspaces
 from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
 from rvsd_jax.core.distance import (
     Matching,
@@ -33,6 +34,7 @@ __all__ = [
     "AdjointOperator",
     "BlockDiagonalization",
     "CUR",
+    "Clustering",
     "Decomposition",
     "DecompositionError",
     "ErrorBound",
@@ -46,6 +48,7 @@ __all__ = [
     "Status",
     "adjoint_operator",
     "block_diagonalize",
+    "cluster_subspaces",
     "connect",
     "cramer_rao_error",
     "cur",

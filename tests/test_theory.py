@@ -71,7 +71,7 @@ def test_sensitivity_agrees_with_a_finite_difference_jacobian():
     found = rv.sensitivity(b, 2, method="published")
     assert found.condition_number == pytest.approx(np.linalg.norm(jacobian, 2), rel=1e-4)
     moved = np.linalg.norm(jacobian @ np.ravel(found.worst_direction))
-    assert moved == pytest.approx(found.condition_number, rel=1e-4)
+    assert moved == pytest.approx(float(found.condition_number), rel=1e-4)
     entries = rv.sensitivity_map(b, 2, method="published").entries
     np.testing.assert_allclose(entries.ravel(), np.linalg.norm(jacobian, axis=0), rtol=1e-4)
 
@@ -86,7 +86,7 @@ def test_worst_perturbation_beats_the_first_order_direction():
 
     found = rv.worst_perturbation(b, 2, noise=noise, method="published", steps=20)
     assert np.linalg.norm(found.perturbation) == pytest.approx(size)
-    assert moved(found.perturbation) == pytest.approx(found.distance)
+    assert moved(found.perturbation) == pytest.approx(float(found.distance))
     assert found.distance > moved(size * rv.sensitivity(b, 2, method="published").worst_direction)
 
 

@@ -17,7 +17,7 @@ from rvsd_jax.core.discovery.matrix_set import MatrixSet
 from rvsd_jax.core.discovery.search import search
 from rvsd_jax.core.discovery.structure import Structure
 from rvsd_jax.core.pipeline import decompose
-from rvsd_jax.core.result import DecompositionError
+from rvsd_jax.core.result import DecompositionError, Verdict, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import (
     abs2,
@@ -28,7 +28,6 @@ from rvsd_jax.linalg.arrays import (
     generator,
     is_traced,
     matmul,
-    poisoned,
     safe_divide,
     safe_sqrt,
 )
@@ -43,7 +42,7 @@ _LARGEST_RESIDUAL = 0.5
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class BlockDiagonalization:
+class BlockDiagonalization(Verdict):
     """A basis in which every matrix is block diagonal: see :meth:`transform`."""
 
     basis: Array = field(repr=False)
@@ -58,11 +57,6 @@ class BlockDiagonalization:
     """An integer from :class:`Status`."""
     sizes: tuple[int, ...] = field(metadata={"static": True})
     kind: Kind = field(metadata={"static": True})
-
-    @property
-    def ok(self) -> Array:
-        """Whether the status is ``Status.OK``."""
-        return self.status == int(Status.OK)
 
     def transform(self, matrices: Any) -> Array:
         """basis⁻¹ · B · basis for a similarity, or basisᴴ · B · basis for the other kinds."""
@@ -221,7 +215,7 @@ def block_diagonalize(
         array = as_inexact(matrices, "matrices")
         _check_total(sizes, _check_shape({array.shape[1:]}))
         result = _with_sizes(array, kind, sizes, key)
-        return replace(result, basis=poisoned(result.basis, result.ok)) if check else result
+        return checked(result, ("basis",)) if check else result
 
     gathered, dtype = _gather(matrices)
     if sizes is not None:

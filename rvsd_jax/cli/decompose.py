@@ -8,8 +8,8 @@ import numpy as np
 
 from rvsd_jax.cli import writing
 from rvsd_jax.cli.reading import ArrayFile, read_operators
-from rvsd_jax.core.pipeline import checked, decompose
-from rvsd_jax.core.result import Decomposition
+from rvsd_jax.core.pipeline import decompose
+from rvsd_jax.core.result import Decomposition, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
 

@@ -1,6 +1,5 @@
 """``decompose``: the stages in order."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,11 +15,13 @@ from rvsd_jax.core.options import Dims, Method, Solver
 from rvsd_jax.core.problem import Plan, Problem, check_arrays, make_plan, prepare
 from rvsd_jax.core.refinement import refine
 from rvsd_jax.core.report import Fit, read_blocks, report
-from rvsd_jax.core.result import Decomposition, DecompositionError
+from rvsd_jax.core.result import Decomposition, checked
 from rvsd_jax.core.status import Margins
 from rvsd_jax.core.unknown_count import discover
 from rvsd_jax.core.whitening import to_stack
-from rvsd_jax.linalg.arrays import is_traced, poisoned
+from rvsd_jax.linalg.threads import with_serial_blas
+
+_THREADED_FROM = 512  # Factorisations of this size gain from BLAS threads.
 
 
 def split_algebra(
@@ -105,16 +106,7 @@ def decompose(
         result = discover(*given, key, solve)
     else:
         plan, arrays = make_plan(operators, num_blocks, dims, domain, codomain, method, solver)
-        result = run(plan, *arrays, key)
+        call = partial(run, plan)
+        mixed = plan.one_element and plan.dim_u < _THREADED_FROM
+        result = with_serial_blas(call, *arrays, key) if mixed else call(*arrays, key)
     return checked(result) if check else result
-
-
-def checked(result: Decomposition) -> Decomposition:
-    """Raise on a concrete failure; under a transformation, give it NaN bases."""
-    if not is_traced(result):
-        if int(result.status):
-            raise DecompositionError(result)
-        return result
-    names = "u_basis", "v_basis", "blocks"
-    changes: dict[str, Any] = {x: poisoned(getattr(result, x), result.ok) for x in names}
-    return replace(result, **changes)

@@ -1,8 +1,9 @@
 """What ``decompose`` returns."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +12,19 @@ from jax import Array
 
 from rvsd_jax.core.options import Sizes, size_labels
 from rvsd_jax.core.status import Status
-from rvsd_jax.linalg.arrays import matmul
+from rvsd_jax.linalg.arrays import is_traced, matmul, poisoned
 from rvsd_jax.linalg.factors import left_inverse
+
+Result = TypeVar("Result")
+
+
+class Verdict:
+    """A result with an integer ``status``."""
+
+    @property
+    def ok(self: Any) -> Array:
+        """Whether the status is ``Status.OK``."""
+        return self.status == int(Status.OK)
 
 
 def _over_batch(function: Callable[[Array, Array], Array], basis: Array, labels: Array) -> Array:
@@ -84,7 +96,7 @@ class Blocks:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Decomposition(Blocks):
+class Decomposition(Blocks, Verdict):
     """The blocks, how well they fit, and whether to trust them.
 
     The fit is B_i · u_basis ≈ v_basis · blocks[i]. Only ``residual`` among the margins has a
@@ -130,11 +142,6 @@ class Decomposition(Blocks):
         share = 1 - fitted / (m * self.u_basis.shape[-2] * self.v_basis.shape[-2])
         return self.residual / jnp.sqrt(jnp.clip(share, 0.01, 1)).astype(self.residual.dtype)
 
-    @property
-    def ok(self) -> Array:
-        """Whether the status is ``Status.OK``."""
-        return self.status == int(Status.OK)
-
 
 class DecompositionError(RuntimeError):
     """A decomposition failed. ``result`` holds the best effort and its margins."""
@@ -149,3 +156,19 @@ class DecompositionError(RuntimeError):
         return self.cause or self.status.message.format(
             s=result.num_blocks, floor=result.floor, gap=result.gap, uncertainty=result.uncertainty
         )
+
+
+def checked(
+    result: Result,
+    answers: tuple[str, ...] = ("u_basis", "v_basis", "blocks"),
+    causes: Mapping[Status, str] | None = None,
+) -> Result:
+    """Raise on a concrete failure; under a transformation, put NaN in the fields ``answers``."""
+    held: Any = result
+    if is_traced(held):
+        spoil = partial(jax.tree.map, lambda x: poisoned(x, held.ok))
+        return replace(held, **{name: spoil(getattr(held, name)) for name in answers})
+    if status := Status(int(held.status)):
+        plain = "the solver did not converge" if "{" in status.message else status.message
+        raise DecompositionError(held, None if causes is None else causes.get(status, plain))
+    return result

@@ -104,14 +104,18 @@ class Map:
 
 
 def on_host(shape: tuple[int, int], dtype: Any, forward: Any, backward: Any) -> Map:
-    """Products that NumPy computes. They have no derivative."""
+    """Products that NumPy computes. The matrix itself is a constant."""
 
     def through(function: Any, rows: int) -> Callable[[Array], Array]:
-        return lambda x: jax.pure_callback(
-            lambda x: np.asarray(function(np.asarray(x)), x.dtype),
-            jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype),
-            x,
-        )
+        @jax.custom_jvp
+        def apply(x: Array) -> Array:
+            like = jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype)
+            return jax.pure_callback(
+                lambda x: np.asarray(function(np.asarray(x)), x.dtype), like, x
+            )
+
+        apply.defjvp(lambda primals, tangents: (apply(*primals), apply(*tangents)))
+        return apply
 
     free = LinearMap(through(forward, shape[0]), shape, dtype, through(backward, shape[1]))
     return Map(None, free=free)

@@ -147,10 +147,10 @@ def solve(
     exact = solver == "exact" or small or not krylov.fits_window(rank, short)
     require_memory(4 * long * (short if exact else 8 * rank), a.dtype, f"an SVD of rank {rank}")
     options = rank, exact, float(tol), positive_integer("max_steps", max_steps), key
-    # A matrix-free map may close over traced values, which must not enter jit's cache.
-    choices = (_oriented, _svd) if a.free else (_compiled, _compiled_upright)
-    call = partial(choices[upright], a, *options)
-    return call() if exact or a.free or is_traced(a) else with_serial_blas(call)
+    if a.free:  # It may close over traced values, which must not enter a lasting cache.
+        return jax.jit(partial(_svd if upright else _oriented, a, *options))()
+    call = _compiled_upright if upright else _compiled
+    return call(a, *options) if exact else with_serial_blas(call, a, *options)
 
 
 def svd(

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +14,7 @@ import jax
 import numpy as np
 
 from rvsd_jax.linalg.checks import positive_integer
+from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.sweep import store
 from rvsd_jax.sweep.config import read_config
 from rvsd_jax.sweep.measure import Metric
@@ -153,7 +155,7 @@ def run_sweep(
                 pass
             return None
         with tqdm(total=total, initial=done, unit="trial", disable=not progress) as bar:
-            _record(_steps(shapes, done), folder, schema, bar)
+            with_serial_blas(partial(_record, _steps(shapes, done), folder, schema, bar))
         store.merge_parts(folder, schema)
         if not (folder / store.SUMMARY).exists():
             order = [*shapes[0].static, *shapes[0].traced, "trial"]

@@ -11,9 +11,9 @@ from jax.typing import ArrayLike
 
 from rvsd_jax.core.distance import match_blocks
 from rvsd_jax.core.options import Dims, Method
-from rvsd_jax.core.pipeline import checked, run
+from rvsd_jax.core.pipeline import run
 from rvsd_jax.core.problem import Plan, make_plan
-from rvsd_jax.core.result import Decomposition
+from rvsd_jax.core.result import Decomposition, checked
 from rvsd_jax.linalg.arrays import abs2, cross, inner, matmul, poisoned, probe, select
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import on_label

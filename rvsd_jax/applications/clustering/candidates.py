@@ -1,0 +1,153 @@
+"""Candidate partitions of a sample of points, and a measure of how well each separates subspaces.
+
+Whiten the tensored points at the right rank, and points of different subspaces become orthogonal.
+The rank is seldom clear on real data, so there are several *views*, each with one rank.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse.linalg
+
+from rvsd_jax.applications.clustering.algebraic import derivatives, monomials
+from rvsd_jax.core.discovery.search import search
+
+_MOST_DEGREE = 4
+_MOST_RANKS = 14
+_CLEAR_GAP = 2.5
+_LARGEST_ALGEBRA = 150
+_NEIGHBOURS = 6
+
+
+class View(NamedTuple):
+    """Orthonormal columns over the points, and the gap in the singular values after them."""
+
+    columns: np.ndarray
+    gap: float = 1.0
+
+    def cosines(self) -> np.ndarray:
+        rows = unit_rows(self.columns)
+        cosines = np.abs(rows @ rows.T)
+        np.fill_diagonal(cosines, 0)
+        return cosines
+
+
+def unit_rows(x: np.ndarray) -> np.ndarray:
+    lengths = np.linalg.norm(x, axis=1, keepdims=True)
+    return x / np.where(lengths > 0, lengths, 1)
+
+
+def _at_gap(vectors: np.ndarray, values: np.ndarray, full: int) -> View:
+    """Cut at the widest gap, or keep all ``full`` dimensions if there is no clear one."""
+    values = np.maximum(
+        values[: min(full, len(values) * 2 // 3 if full > len(values) else full)], 3e-7 * values[0]
+    )
+    drops = np.append(values[:-1] / values[1:], 1)
+    # The first values also reflect where the points lie on average.
+    drops[0] = drops[0] if drops[0] > 1e4 else 1
+    rank = int(drops.argmax()) + 1
+    return (
+        View(vectors[:, :rank], drops.max())
+        if drops.max() > _CLEAR_GAP
+        else View(vectors[:, :full])
+    )
+
+
+def tensored_views(x: np.ndarray) -> Iterator[tuple[np.ndarray, View]]:
+    """For degrees 1, 2, ...: the points compressed to their span, and the view of that degree."""
+    u, values, _ = np.linalg.svd(unit_rows(x), full_matrices=False)
+    view = _at_gap(u, values, len(values) + (len(x) < x.shape[1]))
+    x = unit_rows(view.columns)
+    yield x, view
+    for degree in range(2, _MOST_DEGREE + 1):
+        # Kernels stand in for the tensors.
+        squares, vectors = np.linalg.eigh((x @ x.T) ** degree)
+        values = np.sqrt(np.abs(squares[::-1]))
+        yield x, _at_gap(vectors[:, ::-1], values, monomials(x.shape[1], degree))
+
+
+def algebraic_partitions(
+    x: np.ndarray, rng: np.random.Generator
+) -> Iterator[tuple[list[View], np.ndarray | None]]:
+    """By rising degree: the clear views, and the partition that the decomposition finds if any."""
+    lower = None
+    for points, upper in tensored_views(x):
+        labels = None
+        if upper.gap == 1 and upper.columns.shape[1] > len(x) * 2 // 3:
+            return
+        if lower is not None and upper.gap > 1 and upper.columns.shape[1] <= _LARGEST_ALGEBRA:
+            operators = derivatives(points, upper.columns, lower.columns, np)
+            found = search(operators, "equivalence", None, rng)
+            members = np.eye(len(found.classes))[found.v_labels]
+            labels = ((lower.columns @ found.rows.T) ** 2 @ members).argmax(axis=1)
+            labels = np.unique(labels, return_inverse=True)[1]
+        yield [view for view in (lower, upper) if view is not None], labels
+        lower = upper
+
+
+def ranked_views(x: np.ndarray, count: int) -> list[View]:
+    """Views of the points with a constant appended, at ranks from 1 to 16 for each subspace."""
+    u, values, _ = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)
+    columns = np.column_stack([np.full(len(x), len(x) ** -0.5), u[:, values > 1e-12 * values[0]]])
+    near = np.geomspace(count + 1, 4 * count + 1, _MOST_RANKS)
+    far = np.geomspace(5 * count, 16 * count, 6)
+    ranks = np.append(near, far[(far < len(x) / 4) & (8 * far < x.shape[1])]).round().astype(int)
+    return [View(columns[:, :rank]) for rank in np.unique(np.minimum(ranks, columns.shape[1]))]
+
+
+def _embedding(affinity: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest eigenvalues of the normalised Laplacian, and their vectors."""
+    affinity = affinity + 1e-14 * (affinity.max() or 1)
+    scales = affinity.sum(axis=1) ** -0.5
+    first = max(0, len(affinity) - count)
+    values, vectors = scipy.linalg.eigh(
+        affinity * scales * scales[:, None], subset_by_index=[first, len(affinity) - 1]
+    )
+    return 1 - values[::-1], vectors[:, ::-1]
+
+
+def _assign(vectors: np.ndarray) -> np.ndarray:
+    """Labels by pivoted QR (Damle, Minden and Ying), then by spherical k-means."""
+    count = vectors.shape[1]
+    pivots = scipy.linalg.qr(vectors.T, pivoting=True, mode="r")[1][:count]
+    labels = np.abs(vectors @ scipy.linalg.polar(vectors[pivots].T)[0]).argmax(axis=1)
+    rows = unit_rows(vectors)
+    for _ in range(10):
+        labels = (rows @ unit_rows(np.eye(count)[labels].T @ rows).T).argmax(axis=1)
+    return labels
+
+
+def spectral_partitions(view: View, count: int) -> Iterator[np.ndarray]:
+    """Spectral clustering of a view's kernels of degree 2 and 4, and of its nearest neighbours."""
+    squares = view.cosines() ** 2
+    fourth, place = squares**2, max(0, len(squares) - _NEIGHBOURS)
+    near = np.where(fourth >= np.partition(fourth, place, axis=1)[:, place, None], fourth, 0)
+    for affinity in (squares, fourth, near + near.T + 1e-4 * fourth):
+        yield _assign(_embedding(affinity, count)[1])
+
+
+def likely_count(views: list[View], most: int = 20) -> int:
+    """The number of clusters with the widest gap in any view's Laplacian; 1 if none is clear."""
+    best = 1.0, 1
+    for view in views:
+        values = np.maximum(_embedding(view.cosines() ** 4, most + 1)[0][1:], 1e-12)
+        if len(values) > 1:
+            ratios = values[1:] / values[:-1]
+            best = max(best, (ratios.max(), int(ratios.argmax()) + 2))
+    return best[1] if best[0] > 5 else 1
+
+
+def cuts(views: list[View], partitions: list[np.ndarray], count: int) -> np.ndarray:
+    """For each partition, the least share of a cluster's affinity that leaves it, on average."""
+    members = np.hstack([np.eye(count)[labels] for labels in partitions])
+    least = np.ones(len(partitions))
+    for view in views:
+        reach = view.cosines() ** 2 @ members
+        total = reach.sum(axis=0)
+        shares = np.divide(
+            (reach * (1 - members)).sum(axis=0), total, np.ones_like(total), where=total > 0
+        )
+        least = np.minimum(least, shares.reshape(-1, count).mean(axis=1))
+    return np.maximum(least, 1e-20)

@@ -2,6 +2,8 @@
 
 from rvsd_jax.applications.block_diagonal import BlockDiagonalization, block_diagonalize
 from rvsd_jax.applications.clustering.cluster import Clustering, cluster_subspaces
+from rvsd_jax.applications.tensors.block_terms import BlockTerms, block_terms
+from rvsd_jax.applications.tensors.cp import CP, cp
 from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
 from rvsd_jax.core.distance import (
     Matching,
@@ -33,6 +35,8 @@ from rvsd_jax.theory.sensitivity import sensitivity, sensitivity_map, worst_pert
 __all__ = [
     "AdjointOperator",
     "BlockDiagonalization",
+    "BlockTerms",
+    "CP",
     "CUR",
     "Clustering",
     "Decomposition",
@@ -48,8 +52,10 @@ __all__ = [
     "Status",
     "adjoint_operator",
     "block_diagonalize",
+    "block_terms",
     "cluster_subspaces",
     "connect",
+    "cp",
     "cramer_rao_error",
     "cur",
     "decompose",

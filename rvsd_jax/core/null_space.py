@@ -10,10 +10,11 @@ from jax import Array, lax
 from rvsd_jax.core import dense_solver, iterative_solver
 from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.normal_form import FullForm, Lowest, NormalForm, ReducedForm, apply_columns
-from rvsd_jax.core.options import Solver, check_count, choose_solver
+from rvsd_jax.core.options import Solver, choose_solver
 from rvsd_jax.core.whitening import Frame, balance
 from rvsd_jax.linalg.arrays import cross, matmul
 from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import orthonormalize
 from rvsd_jax.linalg.implicit import as_root, solve_to_rounding
 from rvsd_jax.linalg.invariant import invariant_equation
@@ -55,7 +56,11 @@ def null_space(operator: AdjointOperator, num_blocks: int, *, solver: Solver = "
     ``"dense"`` factors a matrix with (dim U)² rows; ``"iterative"`` is matrix-free.
     """
     stack = operator.stack
-    check_count(num_blocks, stack.shape[2], stack.shape[0])
+    most = max(1, min(stack.shape[::2]) ** 2 - 1)
+    if positive_integer("num_blocks", num_blocks) > most:
+        raise ValueError(
+            f"operators of this size have room for {most} null vectors, not {num_blocks}"
+        )
     form = FullForm.of(stack) if operator.frame is None else ReducedForm.of(stack)
     fixed = lax.stop_gradient(form)
     dense = choose_solver(solver, stack.shape, stack.dtype, num_blocks) == "dense"

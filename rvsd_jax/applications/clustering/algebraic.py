@@ -84,7 +84,7 @@ def separate(
 
 
 def flatten(basis: Array, centre: Array, height: Array) -> tuple[Array, Array]:
-    """The basis and offset of an affine subspace, from the span of its points (x − centre, height)."""
+    """An affine subspace as a basis and an offset, from the span of its (x − centre, height)."""
     last = basis[-1]
     point = matmul(basis[:-1], last) / jnp.sum(abs2(last))
     directions = dominant_basis(basis[:-1] - jnp.outer(point, last), len(last) - 1)[0]

@@ -55,17 +55,31 @@ def _at_gap(vectors: np.ndarray, values: np.ndarray, full: int) -> View:
     )
 
 
+def _kernel_spectrum(x: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
+    """The left singular vectors and values of the tensored points, without forming them."""
+    squares, vectors = np.linalg.eigh((x @ x.T) ** degree)
+    return vectors[:, ::-1], np.sqrt(np.abs(squares[::-1]))
+
+
 def tensored_views(x: np.ndarray) -> Iterator[tuple[np.ndarray, View]]:
     """For degrees 1, 2, ...: the points compressed to their span, and the view of that degree."""
     u, values, _ = np.linalg.svd(unit_rows(x), full_matrices=False)
     view = _at_gap(u, values, len(values) + (len(x) < x.shape[1]))
-    x = unit_rows(view.columns)
+    # In a few dimensions a modest gap is as likely to be chance, and cutting there loses a subspace.
+    x = unit_rows(view.columns if view.gap > 30 or len(values) > 6 else u)
     yield x, view
     for degree in range(2, _MOST_DEGREE + 1):
-        # Kernels stand in for the tensors.
-        squares, vectors = np.linalg.eigh((x @ x.T) ** degree)
-        values = np.sqrt(np.abs(squares[::-1]))
-        yield x, _at_gap(vectors[:, ::-1], values, monomials(x.shape[1], degree))
+        yield x, _at_gap(*_kernel_spectrum(x, degree), monomials(x.shape[1], degree))
+
+
+def crowded_views(x: np.ndarray, count: int) -> Iterator[View]:
+    """For too many subspaces to be independent: the ranks that equal dimensions would give."""
+    n = x.shape[1]
+    for degree in (2, 3) if n < 4 * count else ():
+        ranks = [count * monomials(dim, degree) for dim in range(1, n) if count * dim > n]
+        if ranks := [rank for rank in ranks if rank < min(monomials(n, degree), len(x) / 2)]:
+            vectors, _ = _kernel_spectrum(unit_rows(x), degree)
+            yield from (View(vectors[:, :rank]) for rank in ranks[:3])
 
 
 def algebraic_partitions(

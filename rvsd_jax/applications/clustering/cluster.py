@@ -30,7 +30,7 @@ _CAUSES = {
     Status.WRONG_SIZES: "the subspaces found do not have these dims; try polish=True",
     Status.TOO_NOISY: (
         "no clear split into this many subspaces: they intersect or are too noisy, the number of "
-        "clusters is wrong, or the points do not lie near subspaces; check=False gives a best effort"
+        "clusters is wrong, or the points do not lie near subspaces; check=False returns a guess"
     ),
 }
 
@@ -75,19 +75,20 @@ def _finite(points: Any) -> np.ndarray:
 def _subspace(
     x: np.ndarray, affine: bool | None, dim: int | None
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """One cluster's basis and offset, and the ratio of singular values across its dimension."""
+    """One cluster's basis and offset, and its least singular value over its largest."""
     if len(x) < 2:
         return np.zeros((x.shape[1], 0)), x.sum(axis=0), 1.0
     centre = np.zeros(x.shape[1]) if affine is False else x.mean(axis=0)
     _, values, rows = np.linalg.svd(np.linalg.qr(x - centre, mode="r"), full_matrices=False)
     values = np.maximum(values[: len(x) - (affine is not False)], 1e-13 * np.abs(x).max())
-    dim = dim or int(effective_rank(values[: max(2, min(len(values), 2 * len(x) // 3))]))
+    reliable = values[: max(2, 2 * len(x) // 3)]
+    dim = dim or int(effective_rank(reliable))
     basis, rest = rows[:dim].T, np.linalg.norm(values[dim:])
     offset = centre - basis @ (centre @ basis)
     # An offset within the noise is no offset.
     if affine is None and np.linalg.norm(offset) <= rest / len(x) ** 0.5 + 1e-12 * np.abs(x).max():
         return _subspace(x, False, dim)
-    return basis, offset, values[dim] / values[dim - 1] if 0 < dim < len(values) else 1.0
+    return basis, offset, reliable[-1] / reliable[0]
 
 
 def _polished(
@@ -116,7 +117,7 @@ def _polished(
         **{x: getattr(model, x)[order] for x in ("centres", "maps", "constants")}
     )
     bases, offsets, thickness = zip(*found, strict=True)
-    clear = min(map(len, groups)) > 0 and (cut < 0.15 or max(thickness) < 0.25)
+    clear = min(map(len, groups)) > 0 and (cut <= (1 - 1 / count) / 2 or max(thickness) < 0.1)
     return Clustering(
         jax.device_put(np.argsort(order).astype(np.int32)[labels]),
         [jax.device_put(basis.astype(dtype)) for basis in bases],

@@ -42,7 +42,7 @@ def fit(
         centres = weights.T @ y / totals
         apart = y - centres[:, None]
         values, axes = np.linalg.eigh((apart.mT * weights.T[:, None]) @ apart / totals[:, None])
-        # A cluster with few points cannot measure its weaker directions, so they share one variance.
+        # A small cluster cannot measure its weaker directions, so they share one variance.
         weakest = np.maximum(n - sizes // 3 - 1, 0).astype(int)
         floor = np.median(values[np.arange(count), weakest] * np.where(weakest > 0, 1, 0.01))
         values = np.maximum(values, 0) + max(floor, 1e-15 * np.mean(y**2) * n, 1e-300)

@@ -7,6 +7,7 @@ from rvsd_jax.applications.clustering import candidates, flats
 _SAMPLE = 700
 _FINAL_SAMPLE = 20_000
 _DECISIVE_CUT = 2e-3
+_CLEAN_CUT = 0.02
 # The cut finds subspaces; the likelihood, which would rather split a dense cluster, breaks ties.
 _LIKELIHOOD_WEIGHT = 2.5
 
@@ -33,15 +34,20 @@ def _algebraic(
     """The clear views, the partitions that decompose them, and whether the last is decisive."""
     centred = x - x.mean(axis=0)
     lifted = np.column_stack([centred, np.full(len(x), np.sqrt(np.mean(centred**2) * x.shape[1]))])
-    views, partitions = [], []
+    views, found = [], []
     for points in {None: (x, lifted), False: (x,), True: (lifted,)}[affine]:
         for pair, labels in candidates.algebraic_partitions(points, rng):
             views += pair[-1:] if len(pair) == 1 or pair[-1].gap > 1 else []
             if labels is not None and labels.max() > 0 and count in (None, labels.max() + 1):
-                partitions.append(labels)
-                if candidates.cuts(pair, [labels], labels.max() + 1)[0] < _DECISIVE_CUT:
+                cut = candidates.cuts(pair, [labels], labels.max() + 1)[0]
+                if count is not None and cut < _DECISIVE_CUT:
                     return pair, [labels], True
-    return views, partitions, False
+                found.append((cut, pair, labels))
+    if count is None and found:
+        # A low degree may separate only some of the subspaces, so take the finest clean split.
+        cut, pair, labels = min(found, key=lambda x: (-x[2].max() * (x[0] < _CLEAN_CUT), x[0]))
+        return (pair, [labels], True) if cut < _DECISIVE_CUT else (views, [labels], False)
+    return views, [labels for _, _, labels in found], False
 
 
 def best_model(
@@ -54,12 +60,11 @@ def best_model(
     )
     if count is None:
         count = int(partitions[0].max()) + 1 if partitions else candidates.likely_count(views)
-        partitions = partitions[:1]
     clear = [view.columns.shape[1] for view in views if view.gap > 1]
     if count == 1:
         partitions = [np.zeros(len(x), int)]
     elif not decisive:
-        views += candidates.ranked_views(x, count)
+        views += [*candidates.ranked_views(x, count), *candidates.crowded_views(x, count)]
         partitions += [p for view in views for p in candidates.spectral_partitions(view, count)]
         order = np.argsort(candidates.cuts(views, partitions, count), kind="stable")
         partitions = _distinct([partitions[k] for k in order], count)

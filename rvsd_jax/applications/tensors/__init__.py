@@ -1,0 +1,1 @@
+"""Tensor decomposition: CP and block terms."""

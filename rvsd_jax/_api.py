@@ -2,6 +2,7 @@
 
 from rvsd_jax.applications.block_diagonal import BlockDiagonalization, block_diagonalize
 from rvsd_jax.applications.clustering.cluster import Clustering, cluster_subspaces
+from rvsd_jax.applications.mixtures.mixture import Mixture, gaussian_mixture
 from rvsd_jax.applications.tensors.block_terms import BlockTerms, block_terms
 from rvsd_jax.applications.tensors.cp import CP, cp
 from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
@@ -45,6 +46,7 @@ __all__ = [
     "Instance",
     "LinearMap",
     "Matching",
+    "Mixture",
     "NullSpace",
     "PCA",
     "SVD",
@@ -64,6 +66,7 @@ __all__ = [
     "eigenvector_bound",
     "error_bound",
     "error_estimate",
+    "gaussian_mixture",
     "latent_factors",
     "load_sweep",
     "match_blocks",

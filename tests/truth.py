@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 import scipy.linalg
+import scipy.optimize
 
 
 class Truth(NamedTuple):
@@ -74,3 +75,9 @@ def slope(function, x, direction, step=1e-5):
 
 def relative(a, b):
     return np.linalg.norm(np.asarray(a) - b) / np.linalg.norm(b)
+
+
+def misclassified(found, true):
+    table = np.zeros((max(np.max(found), np.max(true)) + 1,) * 2)
+    np.add.at(table, (np.asarray(found), true), 1)
+    return 1 - table[scipy.optimize.linear_sum_assignment(-table)].sum() / len(true)

@@ -42,12 +42,68 @@ def _add_input(command: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_output(command: argparse.ArgumentParser) -> None:
+def _add_output(command: argparse.ArgumentParser, saved: str = "the bases (.npz or .mat)") -> None:
     add = command.add_argument_group("output").add_argument
     add("--json", action="store_true", help="print the summary as JSON")
-    add("--out", type=Path, metavar="FILE", help="save the bases and blocks (.npz or .mat)")
-    add("--plot", type=Path, metavar="FILE", help="draw the block structure (.png, .svg or .pdf)")
+    add("--out", type=Path, metavar="FILE", help=f"save {saved}")
+    add("--plot", type=Path, metavar="FILE", help="draw the result (.png, .svg or .pdf)")
     add("--force", action="store_true", help="replace output files that exist")
+
+
+def _add_table(command: argparse.ArgumentParser, table: str) -> None:
+    add = command.add_argument
+    add(
+        "file",
+        type=Path,
+        help="a row for each observation: .csv, .tsv, .txt, .npy, .npz, .mat, .mtx",
+    )
+    add("--variable", "--var", metavar="NAME", help="the array to read from a .npz or .mat file")
+    add("--drop", metavar="NAME[,NAME...]", help="columns to leave out, such as an id or a label")
+    _add_output(command, f"everything (.npz or .mat), or {table} (.csv)")
+
+
+def _add_rank(command: argparse.ArgumentParser, meaning: str, required: bool = False) -> None:
+    command.add_argument("-k", "--rank", type=int, metavar="K", required=required, help=meaning)
+
+
+def _add_pca(command: argparse.ArgumentParser) -> None:
+    _add_table(command, "the scores")
+    _add_rank(command, "the number of components (default: up to 10)")
+    command.add_argument("--whiten", action="store_true", help="give the scores variance 1")
+    modes = "auto", "covariance", "svd"
+    command.add_argument("--mode", choices=modes, default="auto", help="default: %(default)s")
+
+
+def _add_cur(command: argparse.ArgumentParser) -> None:
+    _add_table(command, "the chosen columns")
+    _add_rank(command, "how many rows and columns to take", required=True)
+    methods = "pivot", "leverage", "norm"
+    command.add_argument("--method", choices=methods, default="pivot", help="default: %(default)s")
+    command.add_argument("--seed", type=_seed, default=0, help="of the sampling (default 0)")
+
+
+def _add_cluster(command: argparse.ArgumentParser) -> None:
+    _add_table(command, "the labels")
+    add = command.add_argument
+    add("-s", "--num-clusters", "--clusters", type=int, metavar="S", help="default: from the data")
+    add("--dims", type=_integers, help="the subspaces' dimensions (default: from the data)")
+
+
+def _add_mixture(command: argparse.ArgumentParser) -> None:
+    _add_table(command, "the labels")
+    add = command.add_argument
+    add("-s", "--num-components", "--components", type=int, metavar="S", required=True)
+    models = "auto", "spherical", "zero_mean", "low_rank"
+    add("--model", choices=models, default="auto", help="default: %(default)s")
+
+
+def _add_cp(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", type=Path, help="a .npy, .npz or .mat file; NaN marks a missing entry")
+    add("--variable", "--var", metavar="NAME", help="the array to read from a .npz or .mat file")
+    _add_rank(command, "the number of terms (default: from the data)")
+    add("--symmetric", action="store_true", help="give every mode the same factor")
+    _add_output(command, "the weights and factors (.npz or .mat)")
 
 
 def _add_decompose(command: argparse.ArgumentParser) -> None:
@@ -125,11 +181,18 @@ def parser() -> argparse.ArgumentParser:
     for name, summary, add_arguments in (
         ("decompose", "find the blocks of the operators in a file", _add_decompose),
         ("blockdiag", "find one basis that makes square matrices block diagonal", _add_blockdiag),
+        ("cluster", "group points that lie near subspaces", _add_cluster),
+        ("cp", "write a tensor as a sum of outer products", _add_cp),
+        ("mixture", "fit a mixture of Gaussians", _add_mixture),
+        ("pca", "find the principal components of a table", _add_pca),
+        ("cur", "pick the rows and columns that best rebuild a table", _add_cur),
         ("sweep", "run seeded trials over a grid, and tabulate and plot them", _add_sweep),
         ("plot", "redraw the figures of a sweep", _add_plot),
         ("config", "write out a sweep config to start from", _add_config),
     ):
         add_arguments(
-            commands.add_parser(name, help=summary, description=summary.capitalize() + ".")
+            commands.add_parser(
+                name, help=summary, description=summary[0].upper() + summary[1:] + "."
+            )
         )
     return top

@@ -35,13 +35,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 on success, 1 if the result cannot be trusted, 2 for bad input."""
     args = parser().parse_args(argv)
     configure_jax(args)
-    from rvsd_jax.core.result import DecompositionError
-
     try:
         import_module(f"rvsd_jax.cli.{args.command}").run(args)
-    except (DecompositionError, ValueError, OSError, MemoryError) as error:
+    except (RuntimeError, ValueError, OSError, MemoryError) as error:
         print(f"rvsd {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
-        return 1 if isinstance(error, DecompositionError) else 2
+        return 1 if isinstance(error, RuntimeError) else 2
     except KeyboardInterrupt:
         print(f"rvsd {args.command}: interrupted", file=sys.stderr)
         return 130

@@ -1,6 +1,8 @@
 """Reading arrays from .npy, .npz, .mat and Matrix Market files. Nothing is ever unpickled."""
 
+import argparse
 import math
+import sys
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,10 +13,12 @@ import numpy as np
 
 from rvsd_jax.cli import tables
 from rvsd_jax.linalg.limits import require_memory
+from rvsd_jax.text import require_known
 
 Shape = tuple[int, ...]
 ARRAY_SUFFIXES = (".npy", ".npz", ".mat")
 _WORKING_COPIES = 12  # A decomposition holds about this many float64 copies of its input.
+_MAPPED_FROM = 2**26
 _MATLAB_TEXT = ("char", "struct", "object", "function", "opaque")
 
 
@@ -180,3 +184,34 @@ def read_matrix(path: Path, variable: str | None) -> tables.Table:
     with _readable(path):
         matrix = scipy.io.mmread(path, spmatrix=False)
     return tables.Table(matrix.tocsr() if hasattr(matrix, "tocsr") else matrix)
+
+
+def read_rows(args: argparse.Namespace, large: bool = False) -> tuple[Any, list[str]]:
+    """A command's table of observations, and its column names.
+
+    With ``large``, a .npy file is mapped rather than read, and a sparse matrix stays sparse.
+    """
+    path = args.file
+    if large and path.suffix.lower() == ".npy" and path.stat().st_size > _MAPPED_FROM:
+        with _readable(path):
+            table = tables.Table(np.load(path, mmap_mode="r", allow_pickle=False))
+        if table.values.ndim != 2:
+            raise ValueError(f"{path} must hold a matrix, not shape {table.values.shape}")
+    else:
+        table = read_matrix(path, args.variable)
+    x = table.values if large else _numbers(table.values, str(path))
+    names = table.names or [f"column {k + 1}" for k in range(x.shape[1])]
+    if table.skipped:
+        print(f"rvsd {args.command}: left out {list(table.skipped)}", file=sys.stderr)
+    if args.drop:
+        dropped = [name.strip() for name in args.drop.split(",")]
+        known = [name.casefold() for name in (*names, *table.skipped)]
+        require_known("column", (name.casefold() for name in dropped), known)
+        kept = [
+            k for k, name in enumerate(names) if name.casefold() not in map(str.casefold, dropped)
+        ]
+        x, names = x[:, kept], [names[k] for k in kept]
+    if type(x) is np.ndarray and not np.isfinite(x).all():
+        row, column = np.argwhere(~np.isfinite(x))[0]
+        raise ValueError(f"{path} has no finite value for {names[column]!r} in data row {row + 1}")
+    return x, names

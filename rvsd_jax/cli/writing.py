@@ -1,10 +1,13 @@
 """The outputs that commands share: summaries, saved arrays and pictures."""
 
 import argparse
+import csv
+import io
 import json
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +15,15 @@ import numpy as np
 
 from rvsd_jax.files import atomic_write, save_figure
 
-_SUFFIXES = {"out": (".npz", ".mat"), "plot": (".png", ".svg", ".pdf")}
+_SUFFIXES: dict[str, tuple[str, ...]] = {"out": (".npz", ".mat"), "plot": (".png", ".svg", ".pdf")}
 _DECADES = 6
 
 
-def check_outputs(args: argparse.Namespace, inputs: Iterable[Path]) -> None:
+def check_outputs(args: argparse.Namespace, inputs: Iterable[Path], table: bool = False) -> None:
     """Refuse a bad --out or --plot before any work is done."""
     for option, suffixes in _SUFFIXES.items():
         path = getattr(args, option)
+        suffixes += (".csv",) * (table and option == "out")
         if path is None:
             continue
         if path.suffix.lower() not in suffixes:
@@ -33,11 +37,13 @@ def check_outputs(args: argparse.Namespace, inputs: Iterable[Path]) -> None:
 
 
 def print_json(summary: Mapping[str, Any]) -> None:
-    """Print strict JSON, with null for numbers that are not finite."""
+    """Print strict JSON, with null for numbers that are not finite and pairs for complex ones."""
 
     def clean(value: Any) -> Any:
         if isinstance(value, list):
             return [clean(item) for item in value]
+        if isinstance(value, complex):
+            return [clean(value.real), clean(value.imag)]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
     print(json.dumps({name: clean(value) for name, value in summary.items()}, allow_nan=False))
@@ -53,6 +59,59 @@ def save_arrays(path: Path, arrays: Mapping[str, Any], force: bool) -> None:
             scipy.io.savemat(file, plain)
         else:
             np.savez(file, **plain)
+
+
+def _as_text(name: str) -> str:
+    """A leading apostrophe keeps a spreadsheet from running a name as a formula."""
+    return "'" + name if name.lstrip().startswith(("=", "+", "-", "@")) else name
+
+
+def save_result(
+    args: argparse.Namespace, arrays: Mapping[str, Any], names: list[str], table: Any
+) -> None:
+    """Write --out, if it was given: the arrays, or for .csv the table under these column names."""
+    if args.out is None:
+        return None
+    if args.out.suffix.lower() != ".csv":
+        return save_arrays(args.out, arrays, args.force)
+    with atomic_write(args.out, replace=args.force) as file:
+        text = io.TextIOWrapper(file, "utf-8", newline="")
+        writer = csv.writer(text)
+        writer.writerow(map(_as_text, names))
+        writer.writerows(row.tolist() for row in np.asarray(table))
+        text.detach()
+    return None
+
+
+def report(args: argparse.Namespace, summary: Mapping[str, Any], lines: Iterable[str]) -> None:
+    """Print the summary as JSON, or else the lines, without control characters from the input."""
+    if args.json:
+        print_json(summary)
+    else:
+        for line in lines:
+            print("".join(x if x.isprintable() else " " for x in line))
+
+
+@contextmanager
+def panels(args: argparse.Namespace, count: int) -> Iterator[Any]:
+    """Axes side by side, saved to --plot at the end. Names from the input stay plain text."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    with rc_context({"text.parse_math": False}):
+        figure = Figure(figsize=(4.4 * count, 4), layout="constrained")
+        figure.suptitle(args.file.name)
+        yield figure.subplots(1, count, squeeze=False)[0]
+        save_figure(figure, args.plot, replace=args.force)
+
+
+def draw_points(axes: Any, x: np.ndarray, labels: Any) -> None:
+    """Up to 5,000 rows in the plane of their first two principal components."""
+    step = -(-len(x) // 5000)
+    u, s, _ = np.linalg.svd(x[::step] - x[::step].mean(axis=0), full_matrices=False)
+    plane = np.pad((u * s)[:, :2].real, ((0, 0), (0, 1)))
+    axes.scatter(*plane.T[:2], c=np.asarray(labels)[::step] % 10, s=6, cmap="tab10", vmin=0, vmax=9)
+    axes.set(xlabel="component 1", ylabel="component 2")
 
 
 def draw_blocks(

@@ -55,10 +55,12 @@ class Shape:
         self.columns = {name: x.dtype for name, x in self.program.out_info.items()}
 
     def _usual_chunk(self) -> int:
-        own = {name: value for name, value in self.static.items() if name in self.study.own}
-        made = jax.eval_shape(lambda key: self.study.model(key, **own), jax.random.key(0))
         # A model that makes its own measurements does not show its size, so it goes cautiously.
-        rows = _CHUNK_ENTRIES // made.operators.size if self.study.makes_instances else 16
+        rows = 16
+        if self.study.makes_instances:
+            own = {name: value for name, value in self.static.items() if name in self.study.own}
+            made = jax.eval_shape(lambda key: self.study.model(key, **own), jax.random.key(0))
+            rows = _CHUNK_ENTRIES // made.operators.size
         factor = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_FACTOR
         return max(1, factor * min(_CHUNK_ROWS, rows) // self.width)
 

@@ -68,10 +68,13 @@ class Study:
                     f"the model's parameter {name!r} needs a number or a word as its default, "
                     f"and a name other than {', '.join(IDENTIFIERS)}"
                 )
-        returned = jax.eval_shape(self.model, jax.random.key(0))
-        self.makes_instances = isinstance(returned, Instance)
-        if not self.makes_instances and not isinstance(returned, Mapping):
-            raise ValueError("a model must return an Instance or a dict of scalars")
+        if isinstance(model, str):
+            self.makes_instances = inspect.signature(self.model).return_annotation is Instance
+        else:
+            returned = jax.eval_shape(self.model, jax.random.key(0))
+            self.makes_instances = isinstance(returned, Instance)
+            if not isinstance(returned, Instance | Mapping):
+                raise ValueError("a model must return an Instance or a dict of scalars")
         if not self.makes_instances and (metrics or custom):
             raise ValueError(
                 f"the {self.name} model makes its own measurements: remove the metrics"

@@ -53,8 +53,8 @@ def least_degree(dims: tuple[int, ...], n: int) -> int:
 @partial(jax.jit, static_argnums=(1, 2))
 def separate(
     points: Array, dims: tuple[int, ...], degree: int, key: Array | None
-) -> tuple[Array, list[Array], Array]:
-    """Each point's label, a basis of each subspace, and the status."""
+) -> tuple[Array, list[Array], Array, Array]:
+    """Each point's label, a basis of each subspace, the status, and the adjoint operator's gap."""
     pairs = tuple((monomials(d, degree), monomials(d, degree - 1)) for d in dims)
     ranks = [sum(side) for side in zip(*pairs, strict=True)]
     n = min(points.shape[1], sum(dims))
@@ -80,7 +80,7 @@ def separate(
     shares = safe_divide(shares, jnp.sum(shares, axis=1, keepdims=True))
     bases = [dominant_basis(points.T * shares[None, :, j], d)[0] for j, d in enumerate(dims)]
     status = jnp.where(full | (out.status == 1), out.status, int(Status.RANK_DEFICIENT))
-    return jnp.argmax(shares, axis=1).astype(jnp.int32), bases, status
+    return jnp.argmax(shares, axis=1).astype(jnp.int32), bases, status, out.gap
 
 
 def flatten(basis: Array, centre: Array, height: Array) -> tuple[Array, Array]:

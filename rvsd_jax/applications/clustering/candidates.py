@@ -65,7 +65,7 @@ def tensored_views(x: np.ndarray) -> Iterator[tuple[np.ndarray, View]]:
     """For degrees 1, 2, ...: the points compressed to their span, and the view of that degree."""
     u, values, _ = np.linalg.svd(unit_rows(x), full_matrices=False)
     view = _at_gap(u, values, len(values) + (len(x) < x.shape[1]))
-    # In a few dimensions a modest gap is as likely to be chance, and cutting there loses a subspace.
+    # In a few dimensions a modest gap may be chance, and cutting there would lose a subspace.
     x = unit_rows(view.columns if view.gap > 30 or len(values) > 6 else u)
     yield x, view
     for degree in range(2, _MOST_DEGREE + 1):

@@ -24,7 +24,7 @@ _DEPENDENT = (
     "the subspaces are not independent at this degree, they intersect, or dims are wrong; try a "
     "higher degree, or polish=True"
 )
-_CAUSES = {
+CAUSES = {
     Status.RANK_DEFICIENT: _DEPENDENT,
     Status.DEGENERATE: _DEPENDENT,
     Status.WRONG_SIZES: "the subspaces found do not have these dims; try polish=True",
@@ -137,7 +137,7 @@ def _algebraic(
         points = jnp.column_stack([points - centre[None], jnp.full(len(points), height)])
     spans = tuple(dim + affine for dim in dims)
     degree = algebraic.least_degree(spans, n + affine) if degree is None else degree
-    labels, bases, status = algebraic.separate(points, spans, degree, key)
+    labels, bases, status, _ = algebraic.separate(points, spans, degree, key)
     if not affine:
         return Clustering(labels, bases, jnp.zeros((len(dims), n), points.dtype), status)
     flats = [algebraic.flatten(basis, centre, height) for basis in bases]
@@ -197,4 +197,4 @@ def cluster_subspaces(
         raise ValueError("under jit, vmap or grad use polish=False, which needs dims")
     else:
         result = _algebraic(as_inexact(points, "points"), dims, bool(affine), degree, key)
-    return checked(result, ("bases", "offsets"), _CAUSES) if check else result
+    return checked(result, ("bases", "offsets"), CAUSES) if check else result

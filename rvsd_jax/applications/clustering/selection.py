@@ -46,7 +46,10 @@ def _algebraic(
     if count is None and found:
         # A low degree may separate only some of the subspaces, so take the finest clean split.
         cut, pair, labels = min(found, key=lambda x: (-x[2].max() * (x[0] < _CLEAN_CUT), x[0]))
-        return (pair, [labels], True) if cut < _DECISIVE_CUT else (views, [labels], False)
+        if cut < 1e-10:
+            return pair, [labels], True
+        finer = candidates.likely_count(views) > labels.max() + 1
+        return views, [] if finer else [labels], False
     return views, [labels for _, _, labels in found], False
 
 

@@ -11,7 +11,7 @@ from rvsd_jax.applications.mixtures.sums import Samples, pair_products, third_mo
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.status import Status, first_failure
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import cross, einsum, epsilon, matmul
+from rvsd_jax.linalg.arrays import cross, einsum, epsilon, eye_like, matmul
 from rvsd_jax.linalg.factors import inverse, orthonormalize
 from rvsd_jax.lowrank.svd import dominant_basis
 
@@ -22,30 +22,30 @@ class Components(NamedTuple):
     covariances: Array
 
 
+def _whitener(moment: Array) -> tuple[Array, Array]:
+    """The triangular T with Tᵀ · moment · T = I, and whether the moment is positive definite."""
+    values, identity = lapack.eigvalsh(moment), eye_like(moment)
+    least = 1000 * epsilon(values) * values[-1]
+    shifted = moment + identity * jnp.where(values[0] > least, 0, least + 2 * jnp.abs(values[0]))
+    t = lapack.inverse_cholesky(shifted)
+    # Newton steps change nothing in value, and give the derivatives.
+    for _ in range(2):
+        t = t - matmul(t, jnp.triu(cross(t, matmul(shifted, t)) - identity) * (1 - identity / 2))
+    return t, values[0] > least
+
+
 def _atoms(third: Array, key: Array | None) -> tuple[Array, Array, Array]:
-    """From Σ w_j a_j ⊗ a_j ⊗ a_j with every a_j[0] = 1: the w_j, the a_j as rows, and the status."""
+    """From Σ w_j a_j ⊗ a_j ⊗ a_j, where a_j[0] = 1: the w_j, the a_j as rows, and the status."""
     # Whitening by the second moment, which is the first slice, makes the terms orthogonal.
-    values, vectors = lapack.eigh(third[0])
-    scales = jnp.sqrt(jnp.maximum(jnp.abs(values), epsilon(values) * values[-1]))[None]
-    white = einsum("ijk,ia,jb,kc->abc", third, *[vectors / scales] * 3)
+    whitener, independent = _whitener(third[0])
+    white = einsum("ijk,ia,jb,kc->abc", third, *[whitener] * 3)
     out = decompose(white, dims=(1,) * len(third), method="spectral", key=key, check=False)
-    atoms = matmul(vectors * scales, out.v_basis)
+    atoms = matmul(inverse(whitener).T, out.v_basis)
     atoms = atoms / atoms[:1]
     dual = inverse(atoms)
     weights = jnp.sum(matmul(dual, third[0]) * dual, axis=1)
-    independent = values[0] > 1000 * epsilon(values) * values[-1]
     status = jnp.where(independent, out.status, int(Status.RANK_DEFICIENT))
     return weights / jnp.sum(weights), atoms.T, status
-
-
-def _whitener(covariance: Array) -> Array:
-    """T with Tᵀ · covariance · T = I, from orthonormalising in the covariance's inner product."""
-    values, vectors = lapack.eigh(covariance)
-    rough = vectors / jnp.sqrt(jnp.maximum(values, 100 * epsilon(values) * values[-1]))[None]
-    # Newton–Schulz steps change nothing in value, and give the derivatives.
-    for _ in range(2):
-        rough = 1.5 * rough - matmul(rough, cross(rough, matmul(covariance, rough))) / 2
-    return rough
 
 
 def spherical(
@@ -75,7 +75,7 @@ def spherical(
 
 
 def _wick(f: Array, tensor: Array) -> Array:
-    """E[q_a q_b q_c] for q_a = xᵀ F_a x − tr F_a, given Σ w c ⊗ c ⊗ c with Σ_j = Σ_α c_α (I, F)_α."""
+    """E[q_a q_b q_c] for q_a = xᵀ F_a x − tr F_a, from Σ w c ⊗ c ⊗ c where Σ_j = c_j · (I, F)."""
     basis = jnp.concatenate([jnp.eye(f.shape[1], dtype=f.dtype)[None], f])
     p = einsum("aij,bjk->abik", f, basis)
     two = einsum("abij,cdji->abcd", p, p)
@@ -89,7 +89,7 @@ def zero_mean(
     samples: Samples, covariance: Array, count: int, key: Array | None, precision: float = 1e-8
 ) -> tuple[Components, Array]:
     """For linearly independent covariances, of any rank, given the second moment."""
-    whitener, n, k = _whitener(covariance), len(covariance), count - 1
+    whitener, n, k = _whitener(covariance)[0], len(covariance), count - 1
     fitted, residual = covariance_span(fourth_cumulant(samples, whitener), k, precision)
     columns = orthonormalize(fitted.reshape(k, -1).T).basis
     f, roots = columns.T.reshape(k, n, n), matmul(fitted.reshape(k, -1), columns)

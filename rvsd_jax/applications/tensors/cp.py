@@ -53,6 +53,21 @@ class CP(Verdict):
         """The tensor that the terms add up to."""
         return assemble([self.factors[0] * self.weights[None], *self.factors[1:]])
 
+    def plot_factors(self, panels: Any = None) -> Any:
+        """Draw each mode's factor on its own Matplotlib axes, and return them."""
+        from matplotlib.figure import Figure
+
+        if panels is None:
+            figure = Figure(figsize=(4 * len(self.factors), 3.5), layout="constrained")
+            panels = figure.subplots(1, len(self.factors))
+        for mode, (axes, factor) in enumerate(zip(panels, self.factors, strict=True)):
+            for number, column in enumerate(np.asarray(factor).real.T):
+                axes.plot(column, ".-" if len(column) < 30 else "-", label=f"term {number}")
+            axes.set(title=f"mode {mode}", xlabel="index")
+        if len(self.weights) <= 10:
+            panels[0].legend(frameon=False)
+        return panels
+
 
 def _separate(columns: Array, shape: list[int]) -> Factors:
     """Factors whose Khatri–Rao product is nearest to the columns."""
@@ -69,7 +84,7 @@ def algebraic_factors(
 ) -> tuple[Factors, Array, Array]:
     """The factors, the status of their decomposition, and whether the unfoldings have the rank.
 
-    The slices are the operators. Each V_j is a column of one factor, and the U_j are dual to another.
+    The slices are the operators. The V_j are one factor, and the U_j are dual to another.
     """
     groups, _ = slices.grouping(tensor.shape)
     known = None if mask is None else slices.fold(mask, groups)
@@ -128,15 +143,10 @@ def _cp(
     factors = model.normalize(factors)
     if polish:
         factors = polished(model, factors)
+        # An exact fit from a degenerate algebra is one of many.
+        inexact = model.slope(lax.stop_gradient(factors))[0] > 1e4 * epsilon(data) ** 2
         status = first_failure(
-            (
-                Status.DEGENERATE,
-                _is_unique(factors)
-                & (
-                    (status != Status.DEGENERATE)
-                    | (model.slope(factors)[0] > 1e4 * epsilon(data) ** 2)
-                ),
-            ),
+            (Status.DEGENERATE, _is_unique(factors) & ((status != Status.DEGENERATE) | inexact)),
             (Status.NOT_CONVERGED, inner(factors[0], factors[0]) < 1e4),
         )
     weights, factors = canonical(factors, symmetric)

@@ -1,0 +1,9 @@
+"""scikit-learn estimators. They need the extra: ``pip install 'rvsd-jax[sklearn]'``.
+
+They take and return NumPy arrays, and compute in float64 whatever JAX's setting is.
+"""
+
+from rvsd_jax.estimators.grouping import GaussianMixture, SubspaceClustering
+from rvsd_jax.estimators.reduction import CUR, PCA
+
+__all__ = ["CUR", "PCA", "GaussianMixture", "SubspaceClustering"]

@@ -1,0 +1,86 @@
+"""PCA and CUR as scikit-learn transformers."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
+from sklearn.feature_selection import SelectorMixin
+from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+
+from rvsd_jax.estimators.shared import in_double_precision, key_from, new_rows
+from rvsd_jax.lowrank.cur import Method, cur
+from rvsd_jax.lowrank.pca import Mode, pca
+
+
+class _AcceptsSparse(BaseEstimator):
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+
+class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _AcceptsSparse):
+    """Principal components. ``n_components=None`` keeps them all; see ``rvsd_jax.pca``."""
+
+    def __init__(
+        self, n_components: int | None = None, *, whiten: bool = False, mode: Mode = "auto"
+    ) -> None:
+        self.n_components = n_components
+        self.whiten = whiten
+        self.mode = mode
+
+    @in_double_precision
+    def fit(self, X: Any, y: Any = None) -> "PCA":
+        x = validate_data(self, X, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2)
+        rank = min(x.shape) if self.n_components is None else self.n_components
+        self.result_ = jax.tree.map(np.asarray, replace(pca(x, rank, mode=self.mode), data=None))
+        self.components_, self.mean_ = self.result_.components, self.result_.mean
+        self.explained_variance_ = self.result_.explained_variance
+        self.explained_variance_ratio_ = self.result_.explained_variance_ratio
+        self.n_components_ = self._n_features_out = rank
+        return self
+
+    @in_double_precision
+    def transform(self, X: Any) -> np.ndarray:
+        x = new_rows(self, X, accept_sparse="csr")
+        return np.array(self.result_.transform(x, whiten=self.whiten))
+
+    @in_double_precision
+    def inverse_transform(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return np.array(self.result_.inverse_transform(check_array(X), whiten=self.whiten))
+
+
+class CUR(SelectorMixin, _AcceptsSparse):
+    """Selects the columns of a CUR decomposition; see ``rvsd_jax.cur``.
+
+    After ``fit``, ``columns_``, ``rows_`` and ``core_`` hold the whole decomposition.
+    ``n_components=None`` takes half of what the shape allows.
+    """
+
+    def __init__(
+        self, n_components: int | None = None, *, method: Method = "pivot", random_state: Any = None
+    ) -> None:
+        self.n_components = n_components
+        self.method = method
+        self.random_state = random_state
+
+    @in_double_precision
+    def fit(self, X: Any, y: Any = None) -> "CUR":
+        x = validate_data(self, X, accept_sparse="csr", dtype=np.float64)
+        if self.n_components is not None and self.n_components > min(x.shape):
+            raise ValueError(
+                f"n_components is too many for {x.shape[0]} sample(s) and {x.shape[1]} feature(s)"
+            )
+        rank = max(1, min(x.shape) // 2) if self.n_components is None else self.n_components
+        found = cur(x, rank, method=self.method, key=key_from(self.random_state))
+        self.columns_, self.rows_, self.core_ = map(
+            np.asarray, (found.columns, found.rows, found.u)
+        )
+        return self
+
+    def _get_support_mask(self) -> np.ndarray:
+        check_is_fitted(self)
+        return np.isin(np.arange(self.n_features_in_), self.columns_)

@@ -135,7 +135,7 @@ def start(code, *args):
 
 def test_a_killed_sweep_resumes_to_the_same_rows(tmp_path):
     config, folder = CONFIG | {"trials": 5000}, tmp_path / "killed"
-    code = "from tests.test_sweep import sweep, json; sweep(sys.argv[1], json.loads(sys.argv[2]), chunk=2)"
+    code = "from tests.test_sweep import *; sweep(sys.argv[1], json.loads(sys.argv[2]), chunk=2)"
     process = start(code, folder, json.dumps(config))
     while process.poll() is None and not list(folder.glob("parts/*.parquet")):
         time.sleep(0.01)

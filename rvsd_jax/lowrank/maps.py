@@ -1,7 +1,7 @@
 """Dense, sparse, streamed and matrix-free input behind one interface."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -42,6 +42,8 @@ class Map:
     free: LinearMap | None = field(default=None, metadata={"static": True})
     """Takes the place of ``data``."""
     flipped: bool = field(default=False, metadata={"static": True})
+    constant: bool = field(default=False, metadata={"static": True})
+    """Whether the products run outside JAX, and so have no derivative."""
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,7 +56,7 @@ class Map:
 
     @property
     def adjoint(self) -> "Map":
-        return Map(self.data, self.mean, self.free, not self.flipped)
+        return replace(self, flipped=not self.flipped)
 
     @property
     def is_dense(self) -> bool:
@@ -104,21 +106,17 @@ class Map:
 
 
 def on_host(shape: tuple[int, int], dtype: Any, forward: Any, backward: Any) -> Map:
-    """Products that NumPy computes. The matrix itself is a constant."""
+    """Products that NumPy computes."""
 
     def through(function: Any, rows: int) -> Callable[[Array], Array]:
-        @jax.custom_jvp
-        def apply(x: Array) -> Array:
-            like = jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype)
-            return jax.pure_callback(
-                lambda x: np.asarray(function(np.asarray(x)), x.dtype), like, x
-            )
-
-        apply.defjvp(lambda primals, tangents: (apply(*primals), apply(*tangents)))
-        return apply
+        return lambda x: jax.pure_callback(
+            lambda x: np.asarray(function(np.asarray(x)), x.dtype),
+            jax.ShapeDtypeStruct((rows, x.shape[1]), x.dtype),
+            x,
+        )
 
     free = LinearMap(through(forward, shape[0]), shape, dtype, through(backward, shape[1]))
-    return Map(None, free=free)
+    return Map(None, free=free, constant=True)
 
 
 def row_chunks(a: np.ndarray) -> Iterator[slice]:

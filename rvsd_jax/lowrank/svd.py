@@ -83,9 +83,9 @@ def _svd(a: Map, rank: int, exact: bool, tol: float, max_steps: int, key: Array 
         start = probe(shape, a.dtype, 7) if key is None else jax.random.normal(key, shape, a.dtype)
         values, vectors, residual = krylov.right_vectors(a, rank, start, tol, max_steps)
     scale = jnp.where(values[0] > 0, values[0], 1)
-    v = moving_subspace(
-        lambda x: a.adjoint(a(x) / scale) / scale, vectors, (values / scale) ** 2, rank
-    )
+    v, squares = vectors[:, :rank], (values / scale) ** 2
+    if not a.constant:
+        v = moving_subspace(lambda x: a.adjoint(a(x) / scale) / scale, vectors, squares, rank)
     image = a(v)
     u, triangle = lapack.qr(image / scale)
     pivots = jnp.diagonal(triangle)

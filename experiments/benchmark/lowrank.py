@@ -1,7 +1,7 @@
-"""Time SVD, PCA and CUR beside their peers: ``python -m experiments.lowrank [ORL_32x32.mat]``."""
+"""Time SVD, PCA and CUR beside their peers."""
 
-import sys
 from functools import partial
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,7 +10,7 @@ from sklearn.decomposition import PCA
 from sklearn.utils.extmath import randomized_svd
 
 import rvsd_jax as rv
-from experiments.timing import best_threads, compare, comparison_header, describe_machine
+from experiments.benchmark.timing import best_threads, compare, comparison_header
 
 
 def with_spectrum(rows: int, columns: int, values: np.ndarray) -> np.ndarray:
@@ -78,20 +78,14 @@ def time_cur(name: str, a: np.ndarray) -> None:
     compare(f"cur, 20 × 20, {name}", partial(rv.cur, rank=20), a, "scikit-matter", peer, error)
 
 
-def main(faces: str | None = None) -> None:
+def main(data: Path | None) -> None:
     comparison_header("Dimensionality reduction")
     time_svd("20,000 × 2,000", with_spectrum(20_000, 2000, 1 / np.arange(1, 2001)))
     tall = with_spectrum(10**6, 100, 1 / np.arange(1, 101))
     time_pca("10⁶ × 100", tall, ["covariance_eigh"])
     time_batch()
-    if faces:
-        a = scipy.io.loadmat(faces)["fea"].astype(float)
+    if data:
+        a = scipy.io.loadmat(data / "faces" / "ORL_32x32.mat")["fea"].astype(float)
         time_svd("ORL", a)
         time_pca("ORL", a, ["arpack", "randomized", "full"])
         time_cur("ORL", a)
-
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    describe_machine()
-    main(*sys.argv[1:])

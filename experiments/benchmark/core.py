@@ -1,10 +1,9 @@
-"""Time ``decompose`` beside SciPy: ``python -m experiments.benchmark [SECTION ...]``.
+"""Time ``decompose`` beside SciPy.
 
 Every problem is planted in float64 with κ = 10 and noise 1e-4. "Error" is the distance of the
 worst U_j over the noise, as a median in batches.
 """
 
-import argparse
 from functools import partial
 from typing import Any, get_args
 
@@ -13,8 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 
 import rvsd_jax as rv
-from experiments.baselines import dense_null_space, sparse_null_space
-from experiments.timing import best_threads, compiled, describe_machine, header, row, seconds
+from experiments.benchmark.baselines import dense_null_space, sparse_null_space
+from experiments.benchmark.timing import (
+    best_threads,
+    compare,
+    comparison_header,
+    compiled,
+    header,
+    row,
+    seconds,
+)
 from rvsd_jax.core.options import Method
 
 NOISE = 1e-4
@@ -104,13 +111,31 @@ def compiling() -> None:
         row(m, size, *(compiled(solve, shape).seconds for solve in solvers))
 
 
-SECTIONS = {f.__name__: f for f in (batched, single, gradients, compiling)}
-
-if __name__ == "__main__":
-    jax.config.update("jax_enable_x64", True)
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", metavar="SECTION", help=", ".join(SECTIONS))
-    chosen = parser.parse_args().sections or list(SECTIONS)
-    describe_machine()
-    for name in chosen:
-        SECTIONS[name]()
+def awkward() -> None:
+    comparison_header(
+        "Plain calls on inputs that nothing was tuned to; the peer finds A's null space"
+    )
+    cases = (
+        ("odd sizes (5, 7, 11)", (5, 7, 11), 5, "float64"),
+        ("m = 2, blocks 3×4, 4×5", ((3, 4), (4, 5)), 2, "float64"),
+        ("m = 200, (4, 6, 7)", (4, 6, 7), 200, "float64"),
+        ("unequal (1, 2, 37)", (1, 2, 37), 5, "float64"),
+        ("float32 (7, 9, 13)", (7, 9, 13), 5, "float32"),
+        ("complex (4, 6, 9)", (4, 6, 9), 5, "complex128"),
+        ("100 blocks of 1", (1,) * 100, 6, "float64"),
+    )
+    for name, dims, m, dtype in cases:
+        truth, count = plant(jax.random.key(7), dims, m, dtype=dtype), len(dims)
+        if m == 2:  # Two operators leave such blocks a larger algebra, so the search takes over.
+            count = None
+        # ARPACK cannot find 100 equal values in reasonable time, so it is asked for only 8.
+        peer = dense_null_space if len(truth.u_basis) < 50 else sparse_null_space
+        compare(
+            name,
+            partial(rv.decompose, num_blocks=count),
+            np.asarray(truth.operators),
+            "eigh" if peer is dense_null_space else "eigsh, 8 vectors",
+            partial(peer, count=min(8, len(dims))),
+            partial(error, truth=truth),
+            lambda _: "",
+        )

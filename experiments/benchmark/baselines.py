@@ -8,11 +8,12 @@ import scipy.sparse.linalg
 def dense_null_space(operators: np.ndarray, count: int) -> np.ndarray:
     """The lowest eigenvectors of AᵀA, formed from Kronecker products."""
     _, dim_v, dim_u = operators.shape
-    coupling = np.tensordot(operators, operators, (0, 0)).transpose(0, 2, 1, 3)
+    eye_u, eye_v = (np.eye(n, dtype=operators.dtype) for n in (dim_u, dim_v))
+    coupling = np.tensordot(operators, operators.conj(), (0, 0)).transpose(0, 2, 1, 3)
     coupling = coupling.reshape(dim_v**2, dim_u**2)
-    on_d = np.kron(np.tensordot(operators, operators, ((0, 1), (0, 1))), np.eye(dim_u))
-    on_e = np.kron(np.eye(dim_v), np.tensordot(operators, operators, ((0, 2), (0, 2))))
-    gram = np.block([[on_d, -coupling.T], [-coupling, on_e]])
+    on_d = np.kron(np.tensordot(operators.conj(), operators, ((0, 1), (0, 1))), eye_u)
+    on_e = np.kron(eye_v, np.tensordot(operators.conj(), operators, ((0, 2), (0, 2))))
+    gram = np.block([[on_d, -coupling.T.conj()], [-coupling, on_e]])
     return scipy.linalg.eigh(gram, subset_by_index=[0, count - 1], check_finite=False)[1]
 
 

@@ -1,0 +1,1 @@
+"""Every feature timed beside its peer: ``python -m experiments.benchmark [SECTION ...]``."""

@@ -1,0 +1,35 @@
+"""Run sections of the benchmark, and print Markdown tables."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+
+import jax
+
+from experiments.benchmark import applications, blocks, commands, core, interfaces, lowrank
+from experiments.benchmark.timing import describe_machine
+from rvsd_jax.text import require_known
+
+parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
+parser.add_argument("--data", type=Path, help="a folder with blocks/, faces/, motion/ and tensors/")
+parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
+args = parser.parse_args()
+sections = {
+    "batched": core.batched,
+    "single": core.single,
+    "awkward": core.awkward,
+    "gradients": core.gradients,
+    "compiling": core.compiling,
+    "blocks": partial(blocks.main, args.data),
+    "lowrank": partial(lowrank.main, args.data),
+    "applications": partial(applications.main, args.data),
+    "interfaces": interfaces.main,
+    "commands": commands.startup,
+    "sweeps": commands.sweeps,
+}
+require_known("section", args.sections, sections)
+jax.config.update("jax_enable_x64", True)
+describe_machine()
+for name in args.sections or sections:
+    sections[name]()
+    jax.clear_caches()

@@ -14,7 +14,7 @@ import rvsd_jax as rv
 
 def main() -> list[tuple[int, int]]:
     distances = molecule("C60").get_all_distances()
-    kernels = [np.exp(-((distances - centre) ** 2)) for centre in (1.4, 2.4, 3.6, 4.6, 5.6, 6.8)]
+    kernels = [np.exp(-((distances / width) ** 2)) for width in (1, 1.5, 2, 3, 4, 6)]
     found = rv.block_diagonalize(kernels)
     copies = Counter(zip(found.classes.tolist(), found.sizes, strict=True))
     representations = sorted((count, size) for (_, size), count in copies.items())

@@ -6,20 +6,12 @@ import numpy as np
 import pytest
 import scipy.io
 import scipy.stats
-import tensorly
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.mixture import GaussianMixture
 
 import rvsd_jax as rv
-from tests.truth import misclassified, noisy, normal, relative, slope, worst
-
-
-def subspaces(seed, dims, n, each=40, offset=0):
-    rng = np.random.default_rng(seed)
-    bases = [normal(rng, n, d) for d in dims]
-    x = np.vstack([normal(rng, each, b.shape[1]) @ b.T + offset * normal(rng, n) for b in bases])
-    return x, np.repeat(np.arange(len(dims)), each), bases
+from tests.truth import misclassified, noisy, normal, relative, slope, subspaces, worst
 
 
 @pytest.mark.parametrize(("dims", "n", "count"), [((2,) * 7, 6, 7), ((1, 2, 3), 8, None)])
@@ -77,6 +69,7 @@ def test_motion_sequences(data):
 
 
 def test_cp_of_order_five_beyond_a_side_with_gaps():
+    tensorly = pytest.importorskip("tensorly")
     rng = np.random.default_rng(0)
     factors = [normal(rng, 3, 4, dtype=complex) for _ in range(5)]
     tensor = tensorly.cp_to_tensor((None, factors))

@@ -6,8 +6,7 @@ from sklearn.datasets import load_iris
 from sklearn.utils.estimator_checks import check_estimator
 
 from rvsd_jax.estimators import CUR, PCA, GaussianMixture, SubspaceClustering
-from tests.test_applications import subspaces
-from tests.truth import misclassified
+from tests.truth import misclassified, subspaces
 
 
 @pytest.mark.parametrize("estimator", [PCA(), CUR()], ids=["pca", "cur"])

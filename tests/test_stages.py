@@ -7,16 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rvsd_jax as rv
-from tests.truth import distance, normal, plant, relative, slope, worst
+from tests.truth import distance, kronecker_form, normal, plant, relative, slope, worst
 
 DIMS = ((2, 3), (3, 2), (1, 1))
-
-
-def kronecker_form(operators):
-    _, v, u = operators.shape
-    return np.vstack(
-        [np.hstack([np.kron(b, np.eye(u)), -np.kron(np.eye(v), b.T)]) for b in operators]
-    )
 
 
 def test_adjoint_operator_is_the_kronecker_matrix():

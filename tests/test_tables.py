@@ -7,8 +7,7 @@ import pytest
 from sklearn.decomposition import PCA
 
 from rvsd_jax.cli.tables import read_table
-from tests.test_applications import subspaces
-from tests.truth import misclassified, normal
+from tests.truth import misclassified, normal, subspaces
 
 
 @pytest.mark.parametrize(

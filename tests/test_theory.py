@@ -6,8 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rvsd_jax as rv
-from tests.test_stages import kronecker_form
-from tests.truth import conditioned, distance, noisy, normal, plant, worst
+from tests.truth import conditioned, distance, kronecker_form, noisy, normal, plant, worst
 
 DIMS = ((2, 3), (3, 2))
 

@@ -81,3 +81,17 @@ def misclassified(found, true):
     table = np.zeros((max(np.max(found), np.max(true)) + 1,) * 2)
     np.add.at(table, (np.asarray(found), true), 1)
     return 1 - table[scipy.optimize.linear_sum_assignment(-table)].sum() / len(true)
+
+
+def subspaces(seed, dims, n, each=40, offset=0):
+    rng = np.random.default_rng(seed)
+    bases = [normal(rng, n, d) for d in dims]
+    x = np.vstack([normal(rng, each, b.shape[1]) @ b.T + offset * normal(rng, n) for b in bases])
+    return x, np.repeat(np.arange(len(dims)), each), bases
+
+
+def kronecker_form(operators):
+    _, v, u = operators.shape
+    return np.vstack(
+        [np.hstack([np.kron(b, np.eye(u)), -np.kron(np.eye(v), b.T)]) for b in operators]
+    )

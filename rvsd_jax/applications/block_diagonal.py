@@ -16,6 +16,7 @@ from rvsd_jax.core.discovery.exact import exact_blocks, orthogonal_residual
 from rvsd_jax.core.discovery.matrix_set import MatrixSet
 from rvsd_jax.core.discovery.search import search
 from rvsd_jax.core.discovery.structure import Structure
+from rvsd_jax.core.options import Method
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import DecompositionError, Verdict, checked
 from rvsd_jax.core.status import Status
@@ -76,7 +77,7 @@ def _check_shape(shapes: set[tuple[int, ...]]) -> int:
 def _gather(matrices: Any) -> tuple[MatrixSet, np.dtype]:
     """The matrices in double precision, and the dtype of the result."""
     alone = scipy.sparse.issparse(matrices) or getattr(matrices, "ndim", 0) == 2
-    items = [matrices] if alone else matrices
+    items: Any = [matrices] if alone else matrices
     whole = isinstance(items, np.ndarray | Array)
     n = _check_shape({items.shape[1:]} if whole and len(items) else set(map(np.shape, items)))
     require_memory(12 * n**2, float, f"a basis of size {n}")
@@ -153,7 +154,7 @@ def _with_sizes(
     n, operators = unit.shape[1], [unit] if kind == "similarity" else [unit, dagger(unit)]
     if kind != "congruence":
         operators.append(jnp.eye(n, dtype=unit.dtype)[None] * (len(unit) / n) ** 0.5)
-    method = "spectral" if kind == "orthogonal" else "refined"
+    method: Method = "spectral" if kind == "orthogonal" else "refined"
     result = decompose(jnp.concatenate(operators), dims=sizes, method=method, key=key, check=False)
     basis, labels = result.u_basis, result.u_labels
     if kind == "orthogonal":  # Turn every block equally toward orthogonality, then finish exactly.
@@ -233,10 +234,14 @@ def block_diagonalize(
         return result
     found = found if sizes is None else _in_order(found, sizes)
     status = Status.OK if residual < _LARGEST_RESIDUAL else Status.TOO_NOISY
-    arrays = (found.basis, dtype), (found.u_labels, np.int32), (found.classes, np.int32)
-    arrays += (residual, np.finfo(dtype).dtype), (status, np.int32)
     result = BlockDiagonalization(
-        *(jax.device_put(np.asarray(*x)) for x in arrays), sizes=sizes or seen, kind=kind
+        basis=jax.device_put(found.basis.astype(dtype, copy=False)),
+        labels=jax.device_put(found.u_labels.astype(np.int32)),
+        classes=jax.device_put(found.classes.astype(np.int32)),
+        residual=jax.device_put(np.asarray(residual, np.finfo(dtype).dtype)),
+        status=jax.device_put(np.int32(status)),
+        sizes=sizes or seen,
+        kind=kind,
     )
     if check and status:
         raise DecompositionError(result, f"the best blocks leave a residual of {residual:.2g}")

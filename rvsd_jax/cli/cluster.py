@@ -19,7 +19,7 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         with writing.panels(args, 1) as (axes,):
             writing.draw_points(axes, x, labels)
-    sizes, affine = np.bincount(labels).tolist(), offsets.any(axis=1).tolist()
+    sizes, affine = np.bincount(labels).tolist(), [bool(offset.any()) for offset in offsets]
     lines = [f"{len(x)} points in {x.shape[1]} dimensions", "cluster   points  dimension"]
     for j, (size, dim) in enumerate(zip(sizes, result.dims, strict=True)):
         lines.append(f"{j:7}  {size:7}  {dim:9}  {'affine' if affine[j] else 'linear'}")

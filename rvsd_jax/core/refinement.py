@@ -36,8 +36,8 @@ _CERTAIN = 0.05
 _LARGEST_RESIDUAL = 0.2
 # Under heavy noise, each amount of whitening leads to its own start, and the sizes found scatter.
 # The first start is the "spectral" answer.
-_PASSES = (1, 4, 8, 3, 16, 6, 2, 5, 10, 4)
-_EVENNESS = (0, 0, 0.8, 0.8, 0.8, 0, 0.4, 0.8, 0.8, 0.4)
+_PASSES = (1, 4, 8, 3, 16, 6, 2, 5, 10, 4, 20, 3, 12, 7, 2, 30)
+_EVENNESS = (0, 0, 1, 1, 1, 0, 0.4, 1, 1, 0.4, 1, 1, 1, 1, 1, 1)
 
 
 def _looks_like_noise(misfit: Array) -> Array:

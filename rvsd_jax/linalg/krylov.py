@@ -113,7 +113,7 @@ def top_eigenvector(
     """
     shape, steps = start.shape, min(max_steps, start.size * (1 + jnp.iscomplexobj(start)))
 
-    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+    def step(state: Any) -> Any:
         basis, tridiagonal, vector, _, _, k = state
         basis = basis.at[k].set(vector)
         image = apply(vector.reshape(shape)).ravel()

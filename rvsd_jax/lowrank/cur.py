@@ -178,6 +178,6 @@ def cur(
         raise ValueError("the data have NaN or infinite entries; remove or replace them")
     if matrix.is_dense:
         return found
-    compress = scipy.sparse.csr_array if scipy.sparse.issparse(a) else sparse.BCOO.fromdense
+    compress: Any = scipy.sparse.csr_array if scipy.sparse.issparse(a) else sparse.BCOO.fromdense
     c, r = (compress(np.asarray(x)) for x in (found.c, found.r))
     return CUR(c, found.u, r, found.rows, found.columns)

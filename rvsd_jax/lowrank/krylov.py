@@ -4,7 +4,7 @@ Only products with the matrix touch the data, so sharded input stays where it is
 O(n k) numbers and reduces O(n k) across the devices.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -105,7 +105,7 @@ def right_vectors(
     state = lax.while_loop(unfinished, lambda x: extend(x, backward(forward(x.block))), state)
 
     # AᴴA hides values below the root of epsilon. Subspace iteration on graded columns finds them.
-    def polish(carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def polish(carry: Any) -> Any:
         *_, block, number = carry
         image = forward(block)
         lengths = _norms(image)

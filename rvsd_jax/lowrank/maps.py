@@ -149,7 +149,7 @@ def as_map(a: Any, name: str = "a") -> Map:
             shape,
             working_dtype(a.dtype),
             lambda x: np.concatenate([a[rows] @ x for rows in row_chunks(a)]),
-            lambda y: sum(y[rows].T.conj() @ a[rows] for rows in row_chunks(a)).T.conj(),
+            lambda y: np.conj(sum(y[rows].T.conj() @ a[rows] for rows in row_chunks(a))).T,
         )
     if scipy.sparse.issparse(a):
         entries = scipy.sparse.coo_array(a, copy=True)

@@ -59,13 +59,13 @@ class Config:
 def _spaced(name: str, table: Mapping[str, Any]) -> list[float]:
     """Values evenly spaced on a log scale."""
     require_known(f"key in the range of {name}", table, ("from", "to", "points"))
-    ends = [table.get("from"), table.get("to")]
+    ends: list[Any] = [table.get("from"), table.get("to")]
     if not all(type(x) in (int, float) and 0 < x < math.inf for x in ends):
         raise ValueError(f"the range of {name} needs positive numbers 'from' and 'to', not {ends}")
     points = positive_integer(f"'points' in the range of {name}", table.get("points"))
     if points > MAX_CELLS:
         raise ValueError(f"the range of {name} has {points:,} points; the limit is {MAX_CELLS:,}")
-    return [float(f"{x:.12g}") for x in np.geomspace(*ends, points)]
+    return [float(f"{x:.12g}") for x in np.geomspace(ends[0], ends[1], points)]
 
 
 def _values(name: str, given: Any) -> list[Any]:
@@ -73,9 +73,9 @@ def _values(name: str, given: Any) -> list[Any]:
     if isinstance(given, Mapping):
         return _spaced(name, given)
     given = given.tolist() if hasattr(given, "tolist") else given
-    values = list(given) if isinstance(given, list | tuple | range) else [given]
+    values: list[Any] = list(given) if isinstance(given, list | tuple | range) else [given]
     if name == "dims" and values:
-        values = [values] if isinstance(values[0], int) else values
+        values = [values] if type(values[0]) is int else values
         values = [
             format_dims(block_sizes(parse_dims(x) if isinstance(x, str) else x)) for x in values
         ]

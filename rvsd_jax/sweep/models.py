@@ -92,7 +92,7 @@ def clustering(
     sizes = tuple(u for u, _ in _sizes(dims, s))
     first, second = jax.random.split(key)
     x, bases = examples.points_on_subspaces(first, sizes, n, points, smoothing, dtype)
-    x = models.add_noise(x, *models.gaussians(second, [x.shape], dtype), noise)
+    x = models.add_noise(x, models.gaussians(second, [x.shape], dtype)[0], noise)
     labels, found, status, gap = separate(x, sizes, degree, None)
     members = jax.nn.one_hot(labels, len(sizes), dtype=dtype).reshape(len(sizes), points, -1)
     return {
@@ -120,7 +120,7 @@ def tensor(
     first, second = jax.random.split(key)
     factors = examples.collinear_factors(first, (n,) * order, rank, cosine, dtype)
     clean = assemble(factors)
-    noisy = models.add_noise(clean, *models.gaussians(second, [clean.shape], dtype), noise)
+    noisy = models.add_noise(clean, models.gaussians(second, [clean.shape], dtype)[0], noise)
     found = cp(noisy, rank, polish=polish, check=False)
     matching = match_blocks(list(found.factors[0].T), list(factors[0].T))
     error = jnp.nan_to_num(jnp.max(matching.distances), nan=1)

@@ -42,7 +42,7 @@ def checked_figures(figures: list[FigureSpec], grid: Grid, measured: list[str]) 
     """The figures asked for, or else one of the error against the most varied parameter."""
     if not figures and grid:
         x = max(grid, key=lambda name: (len(grid[name]), name == "noise"))
-        y = [name for name in ("error", "bound", "cramer_rao") if name in measured]
+        y: list[str] = [name for name in ("error", "bound", "cramer_rao") if name in measured]
         return [FigureSpec(x, x, [y] if y else [[name] for name in measured[:4]])]
     for figure in figures:
         columns = [name for panel in figure.y for name in panel]

@@ -152,7 +152,7 @@ def cramer_rao_error(instance: Instance) -> Array:
     return first_order_error(instance.clean, instance.operators, instance)
 
 
-def gaussians(key: Array, shapes: list[tuple[int, ...]], dtype: Any) -> list[Array]:
+def gaussians(key: Array, shapes: Sequence[tuple[int, ...]], dtype: Any) -> list[Array]:
     """Several Gaussian arrays from one draw, the same in single and double precision."""
     ends = np.cumsum([np.prod(shape) for shape in shapes])
     single = jnp.complex64 if jnp.issubdtype(dtype, jnp.complexfloating) else jnp.float32

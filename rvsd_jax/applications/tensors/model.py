@@ -3,6 +3,8 @@
 import math
 import string
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import mul
 
 import jax
 import jax.numpy as jnp
@@ -134,7 +136,7 @@ class CPModel:
     def solve(self, point: Factors, gradient: Factors, damping: Array, rtol: Array) -> Factors:
         factors = self.expand(point)
         grams = [cross(factor, factor).T for factor in factors]
-        blocks = [math.prod(grams[:n] + grams[n + 1 :], start=1) for n in range(len(grams))]
+        blocks = [reduce(mul, grams[:n] + grams[n + 1 :]) for n in range(len(grams))]
         if self.repeats is not None:
             blocks[-1] = matmul(matmul(self._sharing(), blocks[-1]), self._sharing().T)
         # Nearly parallel columns leave real curvature far below 1, so the damping is scaled down.

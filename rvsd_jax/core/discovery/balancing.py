@@ -83,5 +83,5 @@ def balance(operators: np.ndarray, kind: Kind, noisy_kernel: bool = False) -> Ba
             left = _power(adjoint(current @ right), -0.5)
         current, basis, rows = left @ current @ right, basis @ right, left @ rows
     return Balanced(
-        current, basis, rows, u[:, dim_u:], v[:, dim_v:], dropped / np.linalg.norm(operators)
+        current, basis, rows, u[:, dim_u:], v[:, dim_v:], float(dropped / np.linalg.norm(operators))
     )

@@ -157,5 +157,5 @@ def orthogonal_residual(matrices: MatrixSet, found: Structure, rng: np.random.Ge
         total = np.linalg.norm(image)
         for span, part in zip(spans, np.split(image, ends[:-1], axis=1), strict=True):
             part -= found.basis[:, span] @ (found.rows[span] @ part)
-        shares.append(np.linalg.norm(image) / total if total else 0)
+        shares.append(float(np.linalg.norm(image) / total) if total else 0.0)
     return float(np.sqrt(np.mean(np.square(shares))))

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -65,6 +66,19 @@ def test_failures_are_one_line(rvsd, arguments, status, message):
     assert found == status
     assert message in err
     assert err.count("\n") == 1
+
+
+def test_a_second_process_reuses_the_cache_and_survives_damage(tmp_path):
+    np.save(tmp_path / "a.npy", TRUTH.operators)
+    command = [sys.executable, "-m", "rvsd_jax", "decompose", tmp_path / "a.npy", "-s", "2"]
+    environment, outputs = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, []
+    for damage in (False, True, False):
+        outputs.append(subprocess.check_output([*command, "--method", "spectral"], env=environment))
+        (program,) = tmp_path.glob("rvsd-jax/*.stablehlo")
+        if damage:
+            program.write_bytes(program.read_bytes()[:500])
+    assert b"2 block(s)" in outputs[0]
+    assert len(set(outputs)) == 1
 
 
 def test_help_and_import_load_nothing_heavy():

@@ -1,17 +1,28 @@
 """``rvsd cp``."""
 
 import argparse
+from typing import Any
 
 import numpy as np
 
-from rvsd_jax.applications.tensors.cp import cp
+from rvsd_jax.applications.tensors.cp import CP, choose_rank, cp
+from rvsd_jax.applications.tensors.slices import CAUSES, check_tensor
 from rvsd_jax.cli import reading, writing
+from rvsd_jax.cli.cache import remembered
+from rvsd_jax.core.result import checked
+
+
+def _fit(tensor: Any, known: Any, **options: Any) -> dict[str, Any]:
+    return vars(cp(tensor, mask=known, check=False, **options))
 
 
 def run(args: argparse.Namespace) -> None:
     writing.check_outputs(args, [args.file])
     tensor = reading.read_array(args.file, args.variable, range(3, 64))
-    result = cp(tensor, args.rank, symmetric=args.symmetric)
+    array, known = check_tensor(tensor, None)
+    rank = choose_rank(array, known) if args.rank is None else args.rank
+    found = remembered(_fit, {"rank": rank, "symmetric": args.symmetric}, array, known)
+    result = checked(CP(**found), causes=CAUSES)
     weights, residual = result.weights.tolist(), float(result.residual)
     summary = {"shape": list(tensor.shape), "weights": weights, "residual": residual}
     factors = {f"factor_{mode}": factor for mode, factor in enumerate(result.factors)}

@@ -7,22 +7,64 @@ import jax
 import numpy as np
 
 from rvsd_jax.cli import writing
+from rvsd_jax.cli.cache import remembered
 from rvsd_jax.cli.reading import ArrayFile, read_operators
 from rvsd_jax.core.pipeline import decompose
+from rvsd_jax.core.problem import check_arrays
 from rvsd_jax.core.result import Decomposition, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
+from rvsd_jax.core.unknown_count import discover
 
 _MARGINS = ("residual", "floor", "gap", "uncertainty")
 _SAVED = ("u_basis", "u_labels", "v_basis", "v_labels", "blocks", "classes", *_MARGINS)
 
 
-def _summary(operators: np.ndarray, result: Decomposition, method: str) -> dict[str, Any]:
-    count, errors = result.num_blocks, [float("nan")] * result.num_blocks
+def _solve(
+    operators: Any, domain: Any, codomain: Any, seed: Any, **options: Any
+) -> tuple[Any, Any]:
+    """The result's arrays, and its estimated errors."""
+    key = jax.random.key(seed)
+    result = decompose(operators, domain=domain, codomain=codomain, key=key, check=False, **options)
+    arrays = {name: x for name, x in vars(result).items() if isinstance(x, jax.Array)}
+    return arrays, error_estimate(operators, result)
+
+
+def _decompose(args: argparse.Namespace, *given: Any) -> tuple[Decomposition, list[float]]:
+    """The result, and the estimated error of each block; NaN for blocks that are not unique."""
+    solved = []
+
+    def solve(count: int | None) -> Decomposition:
+        options = {
+            "num_blocks": count,
+            "dims": args.dims,
+            "method": args.method,
+            "solver": args.solver,
+        }
+        arrays, errors = remembered(_solve, options, *given, np.uint32(args.seed))
+        solved.append(
+            (Decomposition(num_blocks=len(errors), dims=args.dims, **arrays), errors.tolist())
+        )
+        return solved[-1][0]
+
+    if args.num_blocks is None and args.dims is None:
+        arrays = check_arrays(*given, args.method, args.solver)
+        result = discover(*arrays, jax.random.key(args.seed), solve)
+    else:
+        result = solve(args.num_blocks)
+    if solved and result is solved[-1][0]:
+        return solved[-1]
+    unique = result.ok and len(set(result.classes.tolist())) == result.num_blocks
+    return result, error_estimate(given[0], result).tolist() if unique else [
+        np.nan
+    ] * result.num_blocks
+
+
+def _summary(
+    operators: np.ndarray, result: Decomposition, errors: list[float], method: str
+) -> dict[str, Any]:
+    count = result.num_blocks
     classes = list(range(count)) if result.copies is None else result.classes.tolist()
-    # Only blocks that are unique have an error to estimate.
-    if not int(result.status) and len(set(classes)) == count:
-        errors = error_estimate(operators, result).tolist()
     return {
         "ok": int(result.status) == Status.OK,
         "status": Status(int(result.status)).name.lower(),
@@ -65,24 +107,18 @@ def run(args: argparse.Namespace) -> None:
         size = np.abs(operators).max(initial=0) * np.eye(operators.shape[1])
         operators = np.concatenate([operators, size[None]])
 
-    result = decompose(
-        operators,
-        args.num_blocks,
-        dims=args.dims,
-        domain=domain,
-        codomain=codomain,
-        method=args.method,
-        solver=args.solver,
-        key=jax.random.key(args.seed),
-        check=False,
-    )
-    summary = _summary(operators, result, args.method)
+    result, errors = _decompose(args, operators, domain, codomain)
+    summary = _summary(operators, result, errors, args.method)
     if args.json and not summary["ok"]:
         writing.print_json(summary)
     checked(result)
 
     if args.out:
-        writing.save_arrays(args.out, {name: getattr(result, name) for name in _SAVED}, args.force)
+        writing.save_arrays(
+            args.out,
+            {name: getattr(result, name) for name in _SAVED} | {"error_estimate": errors},
+            args.force,
+        )
     if args.plot:
         after = np.linalg.pinv(result.v_basis) @ operators @ np.asarray(result.u_basis)
         labels = np.asarray(result.u_labels), np.asarray(result.v_labels)

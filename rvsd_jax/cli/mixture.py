@@ -1,17 +1,27 @@
 """``rvsd mixture``."""
 
 import argparse
+from typing import Any
 
 import numpy as np
 
-from rvsd_jax.applications.mixtures.mixture import gaussian_mixture
+from rvsd_jax.applications.mixtures.mixture import CAUSES, Mixture, gaussian_mixture
 from rvsd_jax.cli import reading, writing
+from rvsd_jax.cli.cache import remembered
+from rvsd_jax.core.result import checked
+
+
+def _fit(samples: Any, **options: Any) -> dict[str, Any]:
+    return vars(gaussian_mixture(samples, check=False, **options))
 
 
 def run(args: argparse.Namespace) -> None:
     writing.check_outputs(args, [args.file], table=True)
     x, names = reading.read_rows(args)
-    result = gaussian_mixture(x, args.num_components, model=args.model)
+    options = {"num_components": args.num_components, "model": args.model}
+    # The clustering that starts a low-rank model cannot be traced.
+    found = _fit(x, **options) if args.model == "low_rank" else remembered(_fit, options, x)
+    result = checked(Mixture(**found), causes=CAUSES)
     fields = "weights", "means", "covariances", "log_likelihood"
     arrays = {name: np.asarray(getattr(result, name)) for name in fields}
     if args.out or args.plot:

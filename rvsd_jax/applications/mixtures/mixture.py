@@ -24,7 +24,7 @@ from rvsd_jax.linalg.threads import with_serial_blas
 Model = Literal["auto", "spherical", "zero_mean", "low_rank"]
 _TRIAL_ROWS = 10_000
 _MOST_FOR_CUMULANT = 32
-_CAUSES = {
+CAUSES = {
     Status.NOT_FINITE: "the samples have NaN or infinite entries, or a weight is negative",
     Status.ZERO: "the samples are all the same",
     Status.RANK_DEFICIENT: (
@@ -225,4 +225,4 @@ def gaussian_mixture(
     result = with_serial_blas(
         _fit, x, jnp.asarray(given, x.dtype), labels, count, model, polish, key
     )
-    return checked(result, ("weights", "means", "covariances"), _CAUSES) if check else result
+    return checked(result, ("weights", "means", "covariances"), CAUSES) if check else result

@@ -160,11 +160,11 @@ def _cp(
     return CP(weights * norm, factors, safe_sqrt(inner(misfit, misfit)), status)
 
 
-def _choose_rank(tensor: Array, mask: Array | None, most: int) -> int:
+def choose_rank(tensor: Array, mask: Array | None) -> int:
     """The widest gap among the leading singular values of the row unfolding."""
     if is_traced(tensor, mask):
         raise ValueError("give rank under jit, vmap or grad; a plain call chooses it")
-    groups, _ = slices.grouping(tensor.shape)
+    groups, most = slices.grouping(tensor.shape)
     folded = slices.fold(slices.to_unit(tensor, mask)[0], groups)
     unfolding = folded.reshape(len(folded), -1)
     count = min(most + 1, _HIGHEST_CHOSEN_RANK + 1, *unfolding.shape)
@@ -206,7 +206,7 @@ def cp(
     array, known = slices.check_tensor(tensor, mask)
     require_memory(8 * array.size, array.dtype, "this tensor")
     most = slices.grouping(array.shape)[1]
-    rank = _choose_rank(array, known, most) if rank is None else positive_integer("rank", rank)
+    rank = choose_rank(array, known) if rank is None else positive_integer("rank", rank)
     if rank > most:
         raise ValueError(
             f"no flattening of shape {array.shape} reaches rank {rank}; the most is {most}"

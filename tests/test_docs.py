@@ -1,0 +1,33 @@
+import re
+import shlex
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from experiments import reference
+from rvsd_jax.cli.arguments import parser
+from rvsd_jax.sweep.config import read_config
+
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda x: x.name
+)
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    text, names = page.read_text(encoding="utf-8"), {}
+    for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        elif language == "toml":
+            assert read_config(tomllib.loads(code)).grid
+        for line in re.findall(r"^rvsd (.*)", code, re.MULTILINE):
+            assert parser().parse_args(shlex.split(line, comments=True)).command
+    for target in re.findall(r"\]\(([\w/.-]+\.(?:md|png))", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_the_reference_is_current():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.render()

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 
 import jax
+import psutil
 
 from experiments.benchmark import applications, blocks, commands, core, interfaces, lowrank
 from experiments.benchmark.timing import describe_machine
@@ -29,6 +30,8 @@ sections = {
 }
 require_known("section", args.sections, sections)
 jax.config.update("jax_enable_x64", True)
+if "batched" in (args.sections or sections):
+    jax.config.update("jax_num_cpu_devices", psutil.cpu_count())
 describe_machine()
 for name in args.sections or sections:
     sections[name]()

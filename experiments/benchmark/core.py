@@ -42,17 +42,24 @@ def keeping(results: list[Any], call: Any, *args: Any) -> None:
 
 
 def batched(size: int = 512) -> None:
-    columns = "blocks", "m", "method", "µs a trial", "SciPy µs", "ratio", "error", "compile s", "MB"
-    header(f"jit(vmap(decompose)) over {size} trials", *columns)
+    columns = "µs a trial", "SciPy µs", "ratio", "sharded ratio", "error", "compile s", "MB"
+    header(f"jit(vmap(decompose)) over {size} trials", "blocks", "m", "method", *columns)
+    mesh, spec = jax.sharding.Mesh(np.array(jax.devices()), ("trials",)), jax.P("trials")
     for dims, m in (((3, 3, 3), 5), ((4, 4, 4), 5), ((6, 6, 6, 6), 6)):
         truth = plant_batch(dims, m, size)
-        peer = best_threads(dense_null_space, np.asarray(truth.operators[0]), len(dims))
+        spread = jax.device_put(truth.operators, jax.NamedSharding(mesh, spec))
         for method in METHODS:
             solve = jax.vmap(partial(rv.decompose, num_blocks=len(dims), method=method))
             call, compiling, memory = compiled(solve, truth.operators)
-            each = seconds(call, truth.operators, budget=3) / size
+            sharded = jax.shard_map(
+                solve, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
+            )
+            shared = jax.jit(sharded).lower(spread).compile()
+            peer = best_threads(dense_null_space, np.asarray(truth.operators[0]), len(dims))
+            each, across = seconds(call, truth.operators) / size, seconds(shared, spread) / size
             median = jnp.nanmedian(jax.vmap(error)(call(truth.operators), truth))
-            row(dims, m, method, each * 1e6, peer * 1e6, peer / each, median, compiling, memory)
+            times = each * 1e6, peer * 1e6, peer / each, peer / across
+            row(dims, m, method, *times, median, compiling, memory)
 
 
 def single(sizes: tuple[int, ...] = (64, 128, 256, 1024)) -> None:

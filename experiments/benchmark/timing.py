@@ -14,17 +14,13 @@ from threadpoolctl import threadpool_limits
 
 
 def seconds(function: Callable[..., Any], *args: Any, budget: float = 1.5) -> float:
-    """The median time of as many calls as fit in the budget, after one to warm up.
-
-    A first call that uses up the budget by itself is the measurement.
-    """
+    """The least time of as many calls as fit in the budget."""
     times: list[float] = []
     while sum(times) < budget:
         start = time.perf_counter()
         jax.block_until_ready(function(*args))
         times.append(time.perf_counter() - start)
-    warm = sorted(times[1:] or times)
-    return warm[len(warm) // 2]
+    return min(times)
 
 
 def best_threads(function: Callable[..., Any], *args: Any) -> float:

@@ -1,6 +1,7 @@
 """Entry point: parse, set JAX up, run one command, and turn failures into one line."""
 
 import argparse
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -34,9 +35,14 @@ def configure_jax(args: argparse.Namespace) -> None:
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit status: 0 on success, 1 if the result cannot be trusted, 2 for bad input."""
     args = parser().parse_args(argv)
+    # Loading JAX makes many objects and no garbage; not scanning them saves a third of a second.
+    gc.disable()
     configure_jax(args)
+    command = import_module(f"rvsd_jax.cli.{args.command}")
+    gc.freeze()
+    gc.enable()
     try:
-        import_module(f"rvsd_jax.cli.{args.command}").run(args)
+        command.run(args)
     except (RuntimeError, ValueError, OSError, MemoryError) as error:
         print(f"rvsd {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1 if isinstance(error, RuntimeError) else 2

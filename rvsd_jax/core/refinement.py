@@ -31,7 +31,7 @@ from rvsd_jax.linalg.minimize import as_minimizer, descend
 Starter = Callable[[Plan, Problem, AdjointOperator, Array | None, Any], tuple[Fit, Margins]]
 
 _MAX_STEPS = 60
-_CACHE_ENTRIES = 2**12  # A chunk of a batch iterates until its slowest trial is done.
+_CACHE_ENTRIES = 2**13  # A chunk of a batch iterates until its slowest trial is done.
 _CERTAIN = 0.05
 _LARGEST_RESIDUAL = 0.2
 # Under heavy noise, each amount of whitening leads to its own start, and the sizes found scatter.

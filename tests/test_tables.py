@@ -19,6 +19,7 @@ from tests.truth import misclassified, normal, subspaces
         'Results,,\n"a", "b",\n"1.5", 2,\n3, 4,\n,,\n',
         ",a,b\n0,1.5,2\n1,3,4\n",
         "name|a|b\nx y|1.5|2\nz|3|4\n",
+        "a,b\nkg,m\n1.5,2\n3,4\n",
         "a   b\n 1.5  2\n 3  4\n",
     ],
 )
@@ -35,6 +36,8 @@ def test_ordinary_ways_of_saving_give_the_same_table(tmp_path, text):
         (b"a,b\n1,2\n3,oops\n4,5\n", "oops"),
         (b"1,oops\n3,4\n4,5\n", "neither a header"),
         (b"a,b\n1,2\n3,4\nTotal,6\n", "Total"),
+        (b"x,a\np,1\nq,3\nTotal,4\n", "summary"),
+        (b"a,b\n1,2\n3,(4)\n4,5\n", "(4)"),
         (b"a;b\n1,234;2\n3;4\n", "thousands"),
         ("a,b\n1,2\n".encode("utf-16"), "UTF-8"),
         (b"\n\n", "empty"),

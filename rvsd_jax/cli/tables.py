@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+import re
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from rvsd_jax.linalg.limits import require_memory
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".dat")
 _MISSING = ("", "na", "n/a", "nan", "null")
+_SUMMARY = re.compile(r"(grand |sub)?(totals?|sum|mean|average):?", re.IGNORECASE)
 _BYTES_PER_CHARACTER = 30  # Python's strings and lists, while a file is parsed.
 
 
@@ -24,6 +26,8 @@ class Table(NamedTuple):
 
 
 def _is_number(cell: str) -> bool:
+    if "(" in cell and "j" not in cell:  # An accountant's negative, which Python reads as positive.
+        return False
     try:
         complex(cell.replace(",", "."))
     except ValueError:
@@ -45,7 +49,9 @@ def _split(lines: list[str], path: Path) -> tuple[list[list[str]], str]:
     return [row for row in rows if any(row)], separator
 
 
-def _body(rows: list[list[str]], path: Path) -> tuple[list[str] | None, list[list[str]]]:
+def _body(
+    rows: list[list[str]], separator: str, path: Path
+) -> tuple[list[str] | None, list[list[str]]]:
     """The header and the data. Rows above them with no number, or with one cell, are titles."""
     width = max(len(row) for row in rows[len(rows) // 2 :])
 
@@ -63,7 +69,16 @@ def _body(rows: list[list[str]], path: Path) -> tuple[list[str] | None, list[lis
     # pandas writes an empty corner above its row numbers, even when the names are numbers.
     if start == 0 and len(rows) > 1 and not rows[0][0] and all(row[0] for row in rows[1:]):
         start = 1
-    header = rows[start - 1] if start else []
+    if any(map(_SUMMARY.fullmatch, rows[-1])):
+        raise ValueError(
+            f"the last row of {path} is a summary, not data; remove it: {rows[-1][:6]}"
+        )
+    # Names come before units, so take the first row that is as full as the data.
+    filled = [sum(map(bool, row)) for row in rows[:start]]
+    fitting = (
+        row for row, n in zip(rows, filled, strict=False) if n == width > 1 and separator != " "
+    )
+    header = next(fitting, rows[start - 1]) if start else []
     named = sum(map(bool, header)) > (width > 1) and len(header) <= width
     for number, row in enumerate(rows[start:], start + 1):
         if len(row) != width:
@@ -100,7 +115,7 @@ def read_table(path: Path) -> Table:
     """
     require_memory(_BYTES_PER_CHARACTER * path.stat().st_size, np.uint8, f"reading {path}")
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = path.read_text(encoding="utf-8-sig").replace("\N{MINUS SIGN}", "-")
     except UnicodeError:
         raise ValueError(f"{path} is not UTF-8 text; save it again as UTF-8") from None
     if "\0" in text:
@@ -109,7 +124,7 @@ def read_table(path: Path) -> Table:
     if not lines:
         raise ValueError(f"{path} is empty")
     rows, separator = _split(lines, path)
-    header, body = _body(rows, path)
+    header, body = _body(rows, separator, path)
     kept, names, skipped = [], [], []
     for k, cells in enumerate(zip(*body, strict=True)):
         name = header[k] if header and header[k] else f"column {k + 1}"

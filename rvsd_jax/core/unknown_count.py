@@ -15,6 +15,8 @@ from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import double_precision, generator, is_traced
 
+_LARGEST_RESIDUAL = 0.3
+
 
 def _orthonormal(basis: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.hstack([np.linalg.qr(basis[:, labels == k])[0] for k in np.unique(labels)])
@@ -31,6 +33,9 @@ def _assemble(
     blocks = np.where(inside, np.linalg.inv(v) @ (operators / scale) @ u, 0)
     misfit = operators / scale - v @ blocks @ np.linalg.inv(u)
     real = np.finfo(dtype).dtype
+    residual = np.linalg.norm(misfit) / np.linalg.norm(operators / scale)
+    if status == Status.OK and not residual < _LARGEST_RESIDUAL:
+        status = Status.TOO_NOISY
 
     def put(x: Any, kind: Any = dtype) -> Array:
         return jax.device_put(np.asarray(x, kind))
@@ -43,7 +48,7 @@ def _assemble(
         num_blocks=len(found.classes),
         dims=None,
         blocks=put(blocks * scale),
-        residual=put(np.linalg.norm(misfit) / np.linalg.norm(operators / scale), real),
+        residual=put(residual, real),
         floor=put(found.floor, real),
         gap=put(found.gap, real),
         uncertainty=put(found.floor / found.gap, real),

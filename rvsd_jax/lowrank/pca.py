@@ -15,7 +15,7 @@ from rvsd_jax.linalg.checks import check_choice
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.lowrank import krylov, svd
 from rvsd_jax.lowrank.derivatives import known_svd, moving_subspace
-from rvsd_jax.lowrank.maps import Map, as_map, is_sharded, row_chunks
+from rvsd_jax.lowrank.maps import Map, as_map, is_sharded, row_chunks, working_dtype
 from rvsd_jax.lowrank.moments import mean_and_scatter
 
 Mode = Literal["auto", "covariance", "svd"]
@@ -165,6 +165,13 @@ def pca(
     rank = svd.check_rank(rank, x.shape)
     if count < 2:
         raise ValueError("a variance needs at least 2 rows, but x has 1 sample")
+    if streamed and working_dtype(x.dtype).itemsize < x.dtype.itemsize:
+        sample = x[:: max(1, count // 256)]
+        if 0 < sample.std(axis=0).max() < 1e-4 * np.abs(sample).max():
+            raise ValueError(
+                "float32 would round away the spread of x about its large mean; call "
+                'jax.config.update("jax_enable_x64", True), or subtract the mean first'
+            )
     if mode == "covariance" and not dense:
         raise ValueError('the mode "covariance" needs dense data; sparse data use "svd"')
     few = n <= _MOST_COLUMNS and (2 * n <= count or is_sharded(x))

@@ -36,7 +36,7 @@ def _rank(values: np.ndarray, noisy: bool) -> int:
     if noisy and rank > 1:
         k = int(drops.argmax()) + 1
         plateau = k + 1 < rank and drops[k] < 3
-        return k if drops[k - 1] > (8 if plateau else 30) else rank
+        return k if drops[k - 1] > (4 if plateau else 30) else rank
     return rank
 
 

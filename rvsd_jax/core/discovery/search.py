@@ -17,6 +17,7 @@ _BULK = 0.2
 _LEAST_RATIO = 1.2
 _CLEAR_RATIO = 30
 _MOST_OPERATORS = 32
+_LARGEST_KERNEL = 0.08
 _ODDS = 3000
 _LARGEST_VARIANCE = 0.07
 
@@ -186,6 +187,8 @@ def search(
     # Weak directions are a kernel if they are no stronger than the noise seen in the rest.
     has_kernels = kind in ("congruence", "equivalence")
     trimmed = _best_split(operators, kind, tol, True, rng) if has_kernels else None
+    if trimmed is not None and trimmed[1].dropped > _LARGEST_KERNEL:
+        trimmed = None
     if trimmed is not None and trimmed[1].dropped < _CLEAR_RATIO * trimmed[0].floor:
         return _restore(*trimmed)
     whole = _best_split(operators, kind, tol, False, rng)

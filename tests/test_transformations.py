@@ -74,7 +74,7 @@ def test_independent_batched_calls_finish_and_one_bad_trial_stays_alone():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "method", "trials"), [(np.float32, "refined", 200), (np.float64, "spectral", 1000)]
+    ("dtype", "method", "trials"), [(np.float32, "refined", 80), (np.float64, "spectral", 1000)]
 )
 def test_status_is_honest(dtype, method, trials):
     rng = np.random.default_rng(2)

@@ -143,7 +143,7 @@ def applications() -> None:
     row("cp, 50³, rank 10, cosine 0.9: fit below the noise", 100, percent(fits))
     for family in ("spherical", "zero_mean", "low_rank"):
         reached = []
-        for seed, (n, count) in enumerate([(10, 3), (14, 5), (20, 8)] * 3):
+        for seed, (n, count) in enumerate([(10, 3), (12, 4), (14, 5)] * 2 + [(20, 8)]):
             x = np.asarray(mixture_samples(jax.random.key(seed), family, n, count, 10**5, float)[0])
             kind = "spherical" if family == "spherical" else "full"
             peer = GaussianMixture(count, covariance_type=kind, n_init=10, random_state=0).fit(x)

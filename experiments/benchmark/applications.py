@@ -38,7 +38,7 @@ def time_cp(name: str, tensor: np.ndarray, rank: int) -> None:
 
         def peer(x: np.ndarray) -> Any:
             fits = (
-                parafac(np.nan_to_num(x), rank, 1000, random_state=k, **options) for k in range(5)
+                parafac(np.nan_to_num(x), rank, 500, random_state=k, **options) for k in range(5)
             )
             return min(fits, key=error)
 

@@ -61,7 +61,7 @@ def startup() -> None:
 
 def sweeps() -> None:
     header(
-        "Sweeps at n = 9 and κ = 10 with 20 noise levels from 1e-9 to 1e-4, warm cache",
+        "Sweeps at n = 9 and κ = 10 with 20 noise levels from 1e-9 to 1e-4; the published rows compile",
         "method",
         "metrics",
         "trials",
@@ -78,7 +78,7 @@ def sweeps() -> None:
                 f"trials = {rows // 20}\nmetrics = {metrics}\n[grid]\nkappa = 10\n"
                 f"method = '{method}'\nnoise = {{from = 1e-9, to = 1e-4, points = 20}}\n"
             )
-            for run in range(1 + (rows < 10**6)):
+            for run in range(1 + (number == 0)):
                 elapsed, memory = timed(
                     folder, "sweep", "c.toml", "--quiet", "--out", f"{number}-{run}"
                 )

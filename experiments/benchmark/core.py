@@ -62,11 +62,16 @@ def batched(size: int = 512) -> None:
             row(dims, m, method, *times, median, compiling, memory)
 
 
-def single(sizes: tuple[int, ...] = (64, 128, 256, 1024)) -> None:
+def single(sizes: tuple[int, ...] = (128, 256, 1024)) -> None:
     columns = "n", "method", "s", "eigsh s", "ratio", "products", "error", "compile s", "MB"
-    header("One problem, m = 6, 8 blocks of unknown size (median of 3 problems)", *columns)
+    header(
+        "One problem, m = 6, 8 blocks of unknown size (median of 3 problems; one at n = 1024)",
+        *columns,
+    )
     for n in sizes:
-        truths = [plant(jax.random.key(2027 + i), (n // 8,) * 8, 6) for i in range(3)]
+        truths = [
+            plant(jax.random.key(2027 + i), (n // 8,) * 8, 6) for i in range(3 if n < 1000 else 1)
+        ]
         square = truths[0].operators[0]
         product = seconds(jax.jit(jnp.matmul), square, square)
         peer = (
@@ -112,7 +117,7 @@ def gradients() -> None:
 
 def compiling() -> None:
     header("Seconds to trace and compile, blocks (3, 3, 3)", "m", "batch", *METHODS)
-    for m, size in ((5, 64), (5, 4096), (200, 64)):
+    for m, size in ((5, 4096), (200, 64)):
         shape = jax.ShapeDtypeStruct((size, m, 9, 9), float)
         solvers = [jax.vmap(partial(rv.decompose, num_blocks=3, method=x)) for x in METHODS]
         row(m, size, *(compiled(solve, shape).seconds for solve in solvers))

@@ -25,9 +25,11 @@ def seconds(function: Callable[..., Any], *args: Any, budget: float = 1.5) -> fl
 
 def best_threads(function: Callable[..., Any], *args: Any) -> float:
     """The time of a NumPy or SciPy peer on one BLAS thread or on all, whichever is better."""
+    default = seconds(function, *args)
+    if default > 15:  # Too slow to run twice.
+        return default
     with threadpool_limits(1):
-        single = seconds(function, *args)
-    return min(single, seconds(function, *args))
+        return min(default, seconds(function, *args))
 
 
 class Compiled(NamedTuple):

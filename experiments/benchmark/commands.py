@@ -61,7 +61,7 @@ def startup() -> None:
 
 def sweeps() -> None:
     header(
-        "Sweeps at n = 9 and κ = 10 with 20 noise levels from 1e-9 to 1e-4; the published rows compile",
+        "n = 9, κ = 10, 20 noise levels; the published rows include compiling",
         "method",
         "metrics",
         "trials",

@@ -189,12 +189,15 @@ def search(
     trimmed = _best_split(operators, kind, tol, True, rng) if has_kernels else None
     if trimmed is not None and trimmed[1].dropped > _LARGEST_KERNEL:
         trimmed = None
-    if trimmed is not None and trimmed[1].dropped < _CLEAR_RATIO * trimmed[0].floor:
+    plausible = trimmed is not None and trimmed[1].dropped < _CLEAR_RATIO * trimmed[0].floor
+    if trimmed is not None and plausible and trimmed[1].dropped < 1e-3:
         return _restore(*trimmed)
     whole = _best_split(operators, kind, tol, False, rng)
     if whole is None:  # Multiples of the identity.
         n = operators.shape[1]
         return Structure(np.eye(n), np.eye(n), np.arange(n), np.arange(n), np.zeros(n, int))
-    if trimmed is not None and len(whole[0].classes) == 1 and tol is None:
-        return _restore(*trimmed)
-    return _restore(*whole)
+    if trimmed is None:
+        return _restore(*whole)
+    if len(whole[0].classes) == 1:
+        return _restore(*(trimmed if plausible or tol is None else whole))
+    return _restore(*(trimmed if plausible and trimmed[0].floor < 3 * whole[0].floor else whole))

@@ -72,7 +72,7 @@ def single(sizes: tuple[int, ...] = (128, 256, 1024)) -> None:
         truths = [
             plant(jax.random.key(2027 + i), (n // 8,) * 8, 6) for i in range(3 if n < 1000 else 1)
         ]
-        square = truths[0].operators[0]
+        square = jax.block_until_ready(truths)[0].operators[0]
         product = seconds(jax.jit(jnp.matmul), square, square)
         peer = (
             best_threads(sparse_null_space, np.asarray(truths[0].operators), 8)

@@ -12,11 +12,28 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.applications.tensors import slices
-from rvsd_jax.applications.tensors.model import CPModel, Factors, assemble, column_norms, khatri_rao
+from rvsd_jax.applications.tensors.model import (
+    CPModel,
+    Factors,
+    assemble,
+    column_norms,
+    contractions,
+    khatri_rao,
+)
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status, first_failure
-from rvsd_jax.linalg.arrays import abs2, cross, epsilon, inner, is_traced, matmul, safe_sqrt
+from rvsd_jax.linalg.arrays import (
+    abs2,
+    cross,
+    epsilon,
+    inner,
+    is_traced,
+    matmul,
+    probe,
+    safe_sqrt,
+    select,
+)
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import inverse
 from rvsd_jax.linalg.limits import require_memory
@@ -26,6 +43,7 @@ from rvsd_jax.lowrank.rank import effective_rank
 from rvsd_jax.lowrank.svd import dominant_basis, svd, with_fixed_signs
 
 _MAX_STEPS = 200
+_LARGEST_WEIGHTS = 1e4
 _HIGHEST_CHOSEN_RANK = 40
 
 
@@ -109,6 +127,45 @@ def polished(model: CPModel, start: Factors) -> Factors:
     return as_minimizer(model, descend(model, start, _MAX_STEPS, 1e-7).point)
 
 
+def _exchange(model: CPModel, point: Factors, term: Array) -> Factors:
+    """Replace one term with the best rank-one fit to what all the terms leave."""
+    misfit = model.misfit(point)
+
+    def power_step(_: Array, vectors: Factors) -> Factors:
+        for mode in range(len(vectors)):
+            image = contractions(misfit, vectors)[mode]
+            vectors[mode] = image / column_norms(image)
+        return vectors
+
+    new = lax.fori_loop(0, 8, power_step, [probe((len(x), 1), x.dtype, 11) for x in point])
+    new[0] = -contractions(misfit, new)[0]
+    return [x.at[:, term].set(y[:, 0]) for x, y in zip(point, new, strict=True)]
+
+
+def _best_nearby(model: CPModel, start: Factors, doubtful: Array) -> Factors:
+    """Descend; then, if the start was doubtful and the fit is poor, try exchanging each term.
+
+    Data that are far from a sum of this many terms have several minima.
+    """
+    fixed, start = lax.stop_gradient((model, start))
+    rank = start[0].shape[1]
+
+    def attempt(state: tuple[Factors, Array, Array]) -> tuple[Factors, Array, Array]:
+        best, loss, number = state
+        trial = lax.cond(number == 0, lambda: best, lambda: _exchange(fixed, best, number - 1))
+        found = descend(fixed, trial, _MAX_STEPS, 1e-7)
+        bounded = inner(found.point[0], found.point[0]) < _LARGEST_WEIGHTS
+        better = (number == 0) | (bounded & (found.loss < loss * (1 - 1e-6)))
+        return *select(better, (found.point, found.loss), (best, loss)), number + 1
+
+    def unfinished(state: tuple[Factors, Array, Array]) -> Array:
+        _, loss, number = state
+        return (number == 0) | (doubtful & (loss > 0.01**2 / 2) & (number <= min(rank, 10)))
+
+    state = start, jnp.zeros((), start[0].real.dtype), jnp.int32(0)
+    return as_minimizer(model, lax.while_loop(unfinished, attempt, state)[0])
+
+
 def _is_unique(factors: Factors) -> Array:
     """False if two terms are parallel in all modes but two, and so can be mixed."""
     units = [factor / column_norms(factor) for factor in lax.stop_gradient(factors)]
@@ -142,12 +199,12 @@ def _cp(
     )
     factors = model.normalize(factors)
     if polish:
-        factors = polished(model, factors)
+        factors = _best_nearby(model, factors, (status != 0) | (mask is not None))
         # An exact fit from a degenerate algebra is one of many.
         inexact = model.slope(lax.stop_gradient(factors))[0] > 1e4 * epsilon(data) ** 2
         status = first_failure(
             (Status.DEGENERATE, _is_unique(factors) & ((status != Status.DEGENERATE) | inexact)),
-            (Status.NOT_CONVERGED, inner(factors[0], factors[0]) < 1e4),
+            (Status.NOT_CONVERGED, inner(factors[0], factors[0]) < _LARGEST_WEIGHTS),
         )
     weights, factors = canonical(factors, symmetric)
     misfit = model.misfit([factors[0] * weights[None], *factors[1:]])

@@ -48,7 +48,7 @@ def _decompose(args: argparse.Namespace, *given: Any) -> tuple[Decomposition, li
         return solved[-1][0]
 
     if args.num_blocks is None and args.dims is None:
-        arrays = check_arrays(*given, args.method, args.solver)
+        arrays = check_arrays(given[0], given[1], given[2], args.method, args.solver)
         result = discover(*arrays, jax.random.key(args.seed), solve)
     else:
         result = solve(args.num_blocks)

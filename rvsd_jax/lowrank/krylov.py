@@ -42,11 +42,11 @@ class _Run(NamedTuple):
 
 
 class _Found(NamedTuple):
-    """The first ``count`` singular values and vectors are final; the other vectors are zero."""
+    """The first ``locked`` singular values and vectors are final; the other vectors are zero."""
 
     values: Array
     vectors: Array
-    count: Array
+    locked: Array
     residual: Array
     steps: Array
 
@@ -105,7 +105,7 @@ def right_vectors(
     offset = 0 if a.mean is None else jnp.linalg.norm(lax.stop_gradient(a.mean)) * a.shape[0] ** 0.5
 
     def lock_more(found: _Found) -> _Found:
-        wanted = numbers < rank - found.count
+        wanted = numbers < rank - found.locked
 
         def excess(run: _Run) -> Array:
             rounding = 4 * eps * (found.values[0] + offset) / run.scale
@@ -113,7 +113,7 @@ def right_vectors(
             return jnp.where(wanted, jnp.maximum(run.errors - floor, 0), 0)
 
         def unfinished(run: _Run) -> Array:
-            inaccurate = jnp.max(excess(run)) > tol * run.values[rank - found.count - 1]
+            inaccurate = jnp.max(excess(run)) > tol * run.values[rank - found.locked - 1]
             return (run.filled == 0) | (inaccurate & (run.steps < max_steps))
 
         block = lapack.qr(start - matmul(found.vectors, cross(found.vectors, start)))[0]
@@ -130,15 +130,15 @@ def right_vectors(
         new = wanted & (resolved | hopeless)
         worst = jnp.max(jnp.where(new, safe_divide(excess(run), run.values), 0))
         return _Found(
-            found.values + jnp.roll(jnp.where(new, values, 0), found.count),
-            found.vectors + jnp.roll(jnp.where(new[None], run.vectors, 0), found.count, axis=1),
-            found.count + jnp.sum(new, dtype=jnp.int32),
+            found.values + jnp.roll(jnp.where(new, values, 0), found.locked),
+            found.vectors + jnp.roll(jnp.where(new[None], run.vectors, 0), found.locked, axis=1),
+            found.locked + jnp.sum(new, dtype=jnp.int32),
             jnp.maximum(found.residual, worst) + 0 * jnp.sum(run.errors),
             run.steps,
         )
 
     values = jnp.zeros(rank, start.real.dtype)
     found = _Found(values, jnp.zeros_like(start[:, :rank]), zero, values[0], zero)
-    found = lax.while_loop(lambda found: found.count < rank, lock_more, found)
+    found = lax.while_loop(lambda found: found.locked < rank, lock_more, found)
     order = jnp.argsort(-found.values)
     return found.values[order], found.vectors[:, order], found.residual

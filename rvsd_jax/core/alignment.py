@@ -15,13 +15,21 @@ from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.coupling import QuickCoupling, eliminate, substitute
 from rvsd_jax.core.eigen_split import Split, arrange, lift
 from rvsd_jax.core.element import image_clusters, rough_clusters
-from rvsd_jax.core.normal_form import ReducedForm
 from rvsd_jax.core.options import Sizes
 from rvsd_jax.core.status import Margins
 from rvsd_jax.core.tiles import make_tiling
 from rvsd_jax.core.whitening import balance, on_blocks, project, sum_inner, sum_outer, tall, times
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import abs2, cross, dagger, epsilon, inner, matmul, probe
+from rvsd_jax.linalg.arrays import (
+    abs2,
+    cross,
+    dagger,
+    epsilon,
+    inner,
+    matmul,
+    probe,
+    single_precision,
+)
 from rvsd_jax.linalg.factors import inverse, off_label, orient, orthonormalize
 from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
 from rvsd_jax.linalg.minimize import as_minimizer, descend
@@ -137,19 +145,20 @@ def _floor(full: Array, u_labels: Array, v_labels: Array, numbers: Array) -> Arr
 
 
 def split_large(
-    operator: AdjointOperator, count: int, sizes: Sizes | None, key: Array | None
+    operator: AdjointOperator, count: int, sizes: Sizes | None, precision: float, key: Array | None
 ) -> tuple[Split, Margins]:
     """Stages 2 and 3 for a whitened operator, without ever holding s null vectors."""
     assert operator.frame is not None
     stack = lax.stop_gradient(operator.stack)
-    clusters = rough_clusters(ReducedForm.of(stack), count, key)
+    clusters = rough_clusters(stack, count, key)
     basis = orthonormalize(clusters.vectors, clusters.labels).basis
     rows, v_found = image_clusters(stack, basis, clusters.labels, count)
 
     numbers = jnp.arange(count)[:, None]
     in_u, in_v = clusters.labels[None, :] == numbers, v_found[None, :] == numbers
     ranks_u, ranks_v = (jnp.sum(x, axis=1, dtype=jnp.int32) for x in (in_u, in_v))
-    diagonals = matmul(in_u.astype(stack.real.dtype), (basis.T * lapack.inverse(basis)).real)
+    rough = basis.astype(single_precision(basis))
+    diagonals = matmul(in_u.astype(rough.real.dtype), (rough.T * lapack.inverse(rough)).real)
     slots, u_labels, v_labels, sizes_match = arrange(ranks_u, ranks_v, diagonals, len(stack), sizes)
     basis = basis[:, jnp.argsort(slots[clusters.labels])]
     dual = orthonormalize(dagger(rows[jnp.argsort(slots[v_found])]), v_labels).basis
@@ -160,9 +169,6 @@ def split_large(
     problem = OffBlock(
         operator.stack, u_labels, v_labels, coupling._replace(rough=gap**2 > _NARROW)
     )
-    # Stopping this far inside the noise leaves finite differences good to seven digits, or to
-    # six for the largest problems, where a step takes seconds.
-    precision = 1e-8 if len(basis) < 512 else 1e-7
     point, converged, _ = descend(problem, (basis, dual), _MAX_STEPS, precision)
     floor = _floor(_transform(stack, point), u_labels, v_labels, numbers)
     basis, dual = as_minimizer(problem, point)

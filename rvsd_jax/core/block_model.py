@@ -6,6 +6,7 @@ matrix-free: conjugate gradients at 7m matrix products an iteration.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -18,15 +19,26 @@ from rvsd_jax.core.whitening import (
     project,
     sum_inner,
     sum_outer,
+    tall,
     times,
     whiten_u,
     whiten_v,
+    wide,
 )
-from rvsd_jax.linalg.arrays import add_scaled, cross, dagger, epsilon, inner, matmul
+from rvsd_jax.linalg.arrays import (
+    add_scaled,
+    cross,
+    dagger,
+    epsilon,
+    inner,
+    matmul,
+    single_precision,
+)
 from rvsd_jax.linalg.factors import on_label, orthonormalize
 from rvsd_jax.linalg.krylov import conjugate_gradients
 
 _MAX_INNER_STEPS = 1000
+_LARGE = 2**13  # From this many entries, the time goes into arithmetic.
 
 
 class Factors(NamedTuple):
@@ -47,6 +59,49 @@ class Linearized(NamedTuple):
     def outside(self, stack: Array) -> Array:
         """The part of a stack that no choice of N can fit."""
         return stack - premultiply(sum_outer(stack, self.right), self.right)
+
+
+class _Normal(NamedTuple):
+    """The Gauss–Newton matrix on flat steps, with each factor laid out as its product reads it."""
+
+    blocks: Array
+    blocks_h: Array
+    rows: Array
+    rows_h: Array
+    right: Array
+    right_h: Array
+    gram: Array
+    inside: Array
+
+    @staticmethod
+    def of(model: "BlockModel", blocks: Array, rows: Array, right: Array, gram: Array) -> "_Normal":
+        inside = on_blocks(jnp.ones_like(blocks), model.u_labels, model.v_labels).ravel()
+        factors = [y for x in (tall(blocks), rows, wide(right)) for y in (x, dagger(x))]
+        return _Normal(*factors, gram, inside)
+
+    def __call__(self, shift: Array, x: Factors) -> Factors:
+        change = matmul(self.blocks, x.rows.reshape(self.rows.shape)).ravel()
+        change += matmul(x.blocks.reshape(self.blocks.shape), self.rows).ravel()
+        change -= matmul(matmul(change.reshape(self.right.shape), self.right_h), self.right).ravel()
+        image = matmul(self.gram, change.reshape(self.right.shape)).reshape(len(self.blocks), -1)
+        on_blocks = matmul(image, self.rows_h).ravel() * self.inside
+        product = Factors(on_blocks, matmul(self.blocks_h, image).ravel())
+        return add_scaled(product, shift.astype(image.real.dtype) + 10 * epsilon(image), x)
+
+    def solve(self, b: Factors, damping: Array, rtol: Array, limit: Array) -> Factors:
+        """A large system is solved in single precision, and then finished if that fell short."""
+        flat, single = jax.tree.map(jnp.ravel, b), single_precision(self.gram)
+        guess = None
+        if self.right.size > _LARGE and single != self.gram.dtype:
+            rough, part = jax.tree.map(lambda x: x.astype(single), (self, flat))
+            guess, _ = conjugate_gradients(
+                partial(rough, damping), part, rtol=0.8 * rtol, max_steps=jnp.minimum(limit, 100)
+            )
+            guess = jax.tree.map(lambda x: jnp.nan_to_num(x).astype(self.gram.dtype), guess)
+        x, _ = conjugate_gradients(
+            partial(self, damping), flat, guess=guess, rtol=rtol, max_steps=limit
+        )
+        return jax.tree.map(lambda x, like: x.reshape(like.shape), x, b)
 
 
 @jax.tree_util.register_dataclass
@@ -111,15 +166,9 @@ class BlockModel:
         left, v_map = orthonormalize(at.left, self.v_labels)
         blocks = premultiply(on_label(cross(left, at.left), self.v_labels), point.blocks)
         u_map = whiten_u(premultiply(left, blocks))[1]
-        blocks, gram, columns = times(blocks, u_map), cross(left, left), dagger(point.rows)
+        normal = _Normal.of(self, times(blocks, u_map), point.rows, at.right, cross(left, left))
 
         def solve(gradient: Factors, damping: Array, rtol: Array) -> Factors:
-            def apply(x: Factors) -> Factors:
-                change = times(blocks, x.rows) + times(x.blocks, point.rows)
-                image = premultiply(gram, at.outside(change))
-                product = Factors(self._inside(times(image, columns)), sum_inner(blocks, image))
-                return add_scaled(product, damping + 10 * epsilon(gram), x)
-
             # Conjugate gradients is quicker with the redundant directions left free, so the
             # gradient leaves the chart and the step returns to it, along those directions.
             on_rows = self._across_rows(point, gradient.blocks)
@@ -128,7 +177,7 @@ class BlockModel:
             b = Factors(project(v_map, on_rows), cross(u_map, rows))
             # A loose solve belongs to a poor point, where a short step serves as well.
             limit = jnp.minimum(1 / rtol, _MAX_INNER_STEPS)
-            x, _ = conjugate_gradients(apply, b, rtol=rtol, max_steps=limit)
+            x = normal.solve(b, damping, rtol, limit)
             rows = matmul(u_map, x.rows)
             moved = premultiply(v_map, x.blocks) + times(point.blocks, self._mixing(point, rows))
             return self._chart(point, Factors(moved, rows))

@@ -32,6 +32,10 @@ class Coupling(NamedTuple):
         """Φᴴ(Ê)."""
         return sum_inner(self.left, premultiply(e, self.right))
 
+    def schur(self, d: Array) -> Array:
+        """(I − ΦᴴΦ)(D̂)."""
+        return d - self.backward(self.forward(d))
+
     def astype(self, dtype: Any) -> "Coupling":
         return Coupling(*(x.astype(dtype) for x in self))
 

@@ -1,8 +1,8 @@
-"""The null space by inverse iteration on one Cholesky factor of the Schur complement.
+"""The null space of a small problem, by inverse iteration.
 
-The factor only preconditions: each step corrects against the unsquared residual in the working
-precision. A single-precision factor therefore gives full accuracy unless the gap is tiny or the
-noise high, and only then is a second one computed.
+The inverse only preconditions: each step corrects against the unsquared residual in the working
+precision. A quick single-precision inverse therefore gives full accuracy unless the gap is narrow
+or the noise high, and only then is a careful Cholesky factor computed.
 """
 
 from collections.abc import Callable
@@ -12,15 +12,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.core.inverses import approximate_inverse
 from rvsd_jax.core.normal_form import Lowest, NormalForm, apply_columns, starting_block
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import (
     cross,
-    epsilon,
     inner,
     matmul,
     select,
-    single_precision,
     tolerance,
 )
 from rvsd_jax.linalg.batching import anywhere, chunked
@@ -28,24 +27,6 @@ from rvsd_jax.linalg.batching import anywhere, chunked
 _QUICK_STEPS = 7
 _MAX_STEPS = 100
 _CACHE_ENTRIES = 2**17  # The factors of one chunk of a batch stay in the processor's cache.
-
-
-def preconditioner(form: NormalForm, careful: bool = True) -> Callable[[Array], Array]:
-    """Nearly the inverse of AᴴA on columns.
-
-    The quick factor has single precision and a shift so small that it may break down.
-    """
-    stack = form.coupling.left
-    dtype = stack.dtype if careful else single_precision(stack)
-    coupling = form.coupling.astype(dtype)
-    margin = 32 if careful else 2 if dtype == stack.dtype else 0.5
-    shift = margin * (stack.shape[2] + 4) * epsilon(coupling.left)
-    factor = lapack.cholesky(coupling.dense_schur(shift))
-
-    def solve(rows: Array) -> Array:
-        return lapack.cholesky_solve(factor, rows.astype(dtype)).astype(rows.dtype)
-
-    return lambda x: form.precondition(solve, x.T).T
 
 
 class _State(NamedTuple):
@@ -61,7 +42,7 @@ class _State(NamedTuple):
 
 def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
     start = starting_block(form, count + 1)
-    precondition, target = preconditioner(form, careful), tolerance(start)
+    inverse, target = approximate_inverse(form, count, careful), tolerance(start)
 
     def orthonormal(x: Array) -> Array:
         return lapack.qr(jnp.concatenate([start[:, :1], x], axis=1))[0]
@@ -70,7 +51,7 @@ def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
         null, x, probe = state.block[:, :-1], state.block[:, 1:-1], state.block[:, -1:]
         image, energies = apply_columns(form, x, careful)
         residual = image - matmul(x, cross(x, image))
-        solved = precondition(jnp.concatenate([residual, probe], axis=1))
+        solved = inverse.solve(null, jnp.concatenate([residual, probe], axis=1))
         block = orthonormal(jnp.concatenate([x - solved[:, :-1], solved[:, -1:]], axis=1))
         moved = block[:, 1:-1] - matmul(null, cross(null, block[:, 1:-1]))
         change = jnp.sqrt(inner(moved, moved))
@@ -90,7 +71,7 @@ def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
         return ~state.converged & ~hopeless & (state.steps < limit)
 
     one = jnp.ones((), start.real.dtype)
-    block = orthonormal(precondition(start[:, 1:]))
+    block = orthonormal(inverse.sharpen(start[:, 1:]))
     return lax.while_loop(
         unfinished, step, _State(block, one, one, one, jnp.asarray(False), jnp.int32(0))
     )

@@ -4,17 +4,18 @@ Filtering one matrix costs O(m n³) time and O(m n²) memory whatever the number
 eigenvalues gather in one cluster for each block.
 """
 
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.core.coupling import QuickCoupling
 from rvsd_jax.core.eigen_split import standard_normal
 from rvsd_jax.core.normal_form import ReducedForm
 from rvsd_jax.core.whitening import sum_outer, times, whiten_v
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, eye_like, inner, matmul, select, single_precision
+from rvsd_jax.linalg.batching import anywhere
 from rvsd_jax.linalg.factors import eigenbasis
 from rvsd_jax.linalg.krylov import Filtered, filter_null
 
@@ -49,44 +50,64 @@ def _cluster(element: Array, count: int, error: Array) -> tuple[Clusters, Array]
     return Clusters(vectors, labels, blur.astype(error.dtype)), spread
 
 
-def rough_clusters(form: ReducedForm, count: int, key: Array | None) -> Clusters:
-    """Filter a random matrix toward the algebra; space its clusters evenly and repeat if needed."""
+class _Pass(NamedTuple):
+    """The latest eigenvectors and the values to give them next, and the clearest clusters yet."""
+
+    vectors: Array
+    spread: Array
+    best: Clusters
+    number: Array
+
+    def astype(self, dtype: Any) -> "_Pass":
+        real, best = jnp.finfo(dtype).dtype, self.best
+        best = Clusters(best.vectors.astype(dtype), best.labels, best.blur.astype(real))
+        return _Pass(self.vectors.astype(dtype), self.spread.astype(real), best, self.number)
+
+
+def _passes(stack: Array, count: int, key: Array | None, limit: int, state: _Pass) -> _Pass:
+    """Filter in the stack's precision, until the clusters are clear or ``limit`` is reached."""
+    form = ReducedForm.of(stack)
     coupling = form.coupling
     identity = form.identity().reshape(coupling.u_map.shape)
-    size = len(identity)
+    enough = 1e-11 if stack.dtype == single_precision(stack) else 1e-24
 
-    def run(state: tuple[Array, Clusters, Array]) -> tuple[Array, Clusters, Array]:
-        start, best, number = state
-        rough = number < _ROUGH_PASSES
+    def run(state: _Pass) -> _Pass:
         # Each pass is more patient, in case slow progress means a narrow gap rather than noise.
-        patience = 2.0 ** number.astype(best.blur.dtype)
-        enough = jnp.where(rough, 1e-11, 1e-24 if start.dtype != single_precision(start) else 1e-12)
+        patience = 2.0 ** state.number.astype(state.spread.dtype)
 
         def proceed(x: Filtered) -> Array:
             improving = x.energy < x.previous * (1 - 0.2 / patience**2)
             return improving & (x.quotient > enough) & (x.steps < 40 * patience)
 
+        def respaced() -> Array:
+            scaled = state.vectors * state.spread.astype(stack.dtype)[None, :]
+            return matmul(identity, matmul(scaled, lapack.inverse(state.vectors)))
+
+        start = lax.cond(
+            state.number == 0, lambda: standard_normal(key, identity.shape, identity), respaced
+        )
         start = start - identity * (jnp.vdot(identity, start) / inner(identity, identity))
-        element, filtered = filter_null(QuickCoupling(coupling, rough).schur, start, proceed)
+        element, filtered = filter_null(coupling.schur, start, proceed)
         element = matmul(coupling.u_map, element) / jnp.sqrt(filtered.norm)
-        error = jnp.sqrt(jnp.abs(filtered.quotient))
-        clusters, spread = _cluster(element, count, error)
-        best = select(clusters.blur <= best.blur, clusters, best)
-        vectors = clusters.vectors
-        respaced = matmul(vectors * spread.astype(vectors.dtype)[None, :], lapack.inverse(vectors))
-        return matmul(identity, respaced), best, number + 1
+        clusters, spread = _cluster(element, count, jnp.sqrt(jnp.abs(filtered.quotient)))
+        best = select(clusters.blur <= state.best.blur, clusters, state.best)
+        return _Pass(clusters.vectors, spread, best, state.number + 1)
 
-    def unfinished(state: tuple[Array, Clusters, Array]) -> Array:
-        _, best, number = state
-        return (best.blur > _CLEAR) & (number < _MAX_PASSES)
+    return lax.while_loop(lambda x: (x.best.blur > _CLEAR) & (x.number < limit), run, state)
 
-    nothing = Clusters(
-        eye_like(identity), jnp.zeros(size, jnp.int32), jnp.full((), jnp.inf, identity.real.dtype)
-    )
+
+def rough_clusters(stack: Array, count: int, key: Array | None) -> Clusters:
+    """Filter a random matrix toward the algebra; space its clusters evenly and repeat if needed."""
+    size, single = stack.shape[2], single_precision(stack)
+    nothing = Clusters(eye_like(stack), jnp.zeros(size, jnp.int32), jnp.asarray(jnp.inf))
     if count == 1:
-        return nothing._replace(blur=jnp.zeros_like(nothing.blur))
-    start = standard_normal(key, (size, size), identity)
-    return lax.while_loop(unfinished, run, (start, nothing, jnp.int32(0)))[1]
+        return nothing
+    state = _Pass(nothing.vectors, jnp.zeros(size), nothing, jnp.int32(0)).astype(single)
+    if stack.dtype == single:
+        return _passes(stack, count, key, _MAX_PASSES, state).best
+    state = _passes(stack.astype(single), count, key, _ROUGH_PASSES, state).astype(stack.dtype)
+    finish = partial(_passes, stack, count, key, _MAX_PASSES)
+    return lax.cond(anywhere(state.best.blur > _CLEAR), finish, lambda x: x, state).best
 
 
 def image_clusters(stack: Array, basis: Array, labels: Array, count: int) -> tuple[Array, Array]:

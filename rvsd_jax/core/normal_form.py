@@ -11,7 +11,7 @@ from jax import Array, lax
 from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.coupling import Coupling, couple, eliminate, substitute
 from rvsd_jax.core.whitening import premultiply, sum_inner, sum_outer, times, whiten_u
-from rvsd_jax.linalg.arrays import abs2, inner, matmul, probe
+from rvsd_jax.linalg.arrays import Tree, inner, matmul, probe
 
 
 @jax.tree_util.register_dataclass
@@ -89,10 +89,20 @@ def _flat(d: Array, e: Array) -> Array:
     return jnp.concatenate([d.ravel(), e.ravel()])
 
 
+def repeated(tree: Tree, count: int) -> Tree:
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), tree)
+
+
 def apply_columns(form: NormalForm, x: Array, careful: bool = True) -> tuple[Array, Array]:
     """AᴴA applied to each column, and ‖A x‖² for each."""
-    image, residuals = jax.vmap(lambda column: form.apply(column, careful))(x.T)
-    return image.T, jnp.sum(abs2(residuals), axis=(1, 2, 3))
+
+    def apply(form: NormalForm, column: Array) -> tuple[Array, Array]:
+        image, residuals = form.apply(column, careful)
+        return image, inner(residuals, residuals)
+
+    # With a copy of the form for each column, the products need no transposes between them.
+    image, energies = jax.vmap(apply)(repeated(form, x.shape[1]), x.T)
+    return image.T, energies
 
 
 class Lowest(NamedTuple):

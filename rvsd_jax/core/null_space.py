@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from rvsd_jax.core import dense_solver, iterative_solver
 from rvsd_jax.core.adjoint import AdjointOperator
+from rvsd_jax.core.inverses import factored
 from rvsd_jax.core.normal_form import FullForm, Lowest, NormalForm, ReducedForm, apply_columns
 from rvsd_jax.core.options import Solver, choose_solver
 from rvsd_jax.core.whitening import Frame, balance
@@ -93,10 +94,7 @@ def null_space(operator: AdjointOperator, num_blocks: int, *, solver: Solver = "
 
 def _sylvester(dense: bool, form: NormalForm, basis: Array, b: Array) -> Array:
     """Solve H x − x (basisᴴ H basis) = b across the gap, and x = b along the basis."""
-    if dense:
-        precondition = dense_solver.preconditioner(form)
-    else:
-        precondition = iterative_solver.preconditioner(form)
+    precondition = factored(form) if dense else iterative_solver.preconditioner(form)
     ritz = cross(basis, apply_columns(form, basis)[0])
 
     def across(x: Array) -> Array:

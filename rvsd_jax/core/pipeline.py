@@ -37,7 +37,8 @@ def _find_blocks(
     plan: Plan, problem: Problem, adjoint: AdjointOperator, key: Array | None, evenness: Any = 0.0
 ) -> tuple[Fit, Margins]:
     if plan.one_element:
-        split, margins = split_large(adjoint, plan.num_blocks, plan.sizes, key)
+        precision = 1e-4 if plan.method == "refined" else plan.precision
+        split, margins = split_large(adjoint, plan.num_blocks, plan.sizes, precision, key)
         return read_blocks(problem, split, margins), margins
     algebra = null_space(adjoint, plan.num_blocks, solver=plan.solver)
     return split_algebra(plan, problem, algebra, key, evenness)

@@ -25,6 +25,17 @@ class Plan(NamedTuple):
     one_element: bool
     """Whether to follow one element of the algebra instead of a whole basis of it."""
 
+    @property
+    def precision(self) -> float:
+        """Where the last descent stops, as a share of the residual.
+
+        Small problems go on until finite differences are good to seven digits. Where a step
+        takes long, digits that far below the noise are not worth it.
+        """
+        if self.method == "refined":
+            return 1e-8 if self.dim_u <= 128 else 1e-2
+        return 1e-8 if self.dim_u < 512 else 1e-4
+
 
 def _dimension(
     space: str, name: str, ambient: int, columns: Array | None, asked: int | None

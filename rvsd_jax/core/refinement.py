@@ -71,11 +71,8 @@ def _attempt(
     evenness = jnp.asarray(_EVENNESS, problem.scale.dtype)[number] if plan.sizes is None else 0.0
     start, margins = find(plan, problem, AdjointOperator(*white), key, evenness)
     model = _model(problem.data, start)
-    # Small problems converge until finite differences are good to seven digits. Large ones stop
-    # at a hundredth of the noise, which takes a third of the time.
-    precision = 1e-8 if plan.dim_u <= 4 * SMALL else 1e-2
     point = model.normalize(Factors(start.blocks, start.u_dual))
-    point, converged, loss = descend(model, point, _MAX_STEPS, precision)
+    point, converged, loss = descend(model, point, _MAX_STEPS, plan.precision)
     # Starts may differ in their block sizes: compare them by Akaike's criterion.
     entries = jnp.sum(start.v_labels[:, None] == start.u_labels[None, :], dtype=loss.dtype)
     score = jnp.log(loss + 1e4 * epsilon(loss) ** 2) + 4 * entries / (plan.dim_u * plan.dim_v)

@@ -22,7 +22,7 @@ def dagger(a: Array) -> Array:
 
 def cross(a: Array, b: Array) -> Array:
     """aᴴ b, the inner products of two sets of columns."""
-    if min(*a.shape[-2:], b.shape[-1]) < 64 or a.dtype != jnp.float64:
+    if min(*a.shape[-2:], b.shape[-1]) < 8 or jnp.iscomplexobj(a):
         return matmul(dagger(a), b)
     # Folded into the product, the transpose makes it three times slower on a CPU (JAX 0.10).
     return matmul(lax.optimization_barrier(dagger(a)), b)

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import Tree, add_scaled, inner, matmul, safe_divide
+from rvsd_jax.linalg.batching import anywhere
 
 
 class Iterate(NamedTuple):
@@ -22,10 +23,13 @@ class Iterate(NamedTuple):
 
 
 def _step(
-    apply: Callable[[Any], Any], precondition: Callable[[Any], Any] | None, state: Iterate
+    apply: Callable[[Any], Any],
+    precondition: Callable[[Any], Any] | None,
+    state: Iterate,
+    active: Array | bool = True,
 ) -> Iterate:
     image = apply(state.direction)
-    length = safe_divide(state.size, jnp.maximum(inner(state.direction, image), 0))
+    length = safe_divide(state.size * active, jnp.maximum(inner(state.direction, image), 0))
     residual = add_scaled(state.residual, -length, image)
     smoothed = residual if precondition is None else precondition(residual)
     size = inner(residual, smoothed)
@@ -34,8 +38,8 @@ def _step(
     return Iterate(
         x=add_scaled(state.x, length, state.direction),
         residual=residual,
-        direction=add_scaled(smoothed, safe_divide(memory, state.size), state.direction),
-        size=jnp.where(length > 0, size, 0),
+        direction=add_scaled(smoothed, safe_divide(memory * active, state.size), state.direction),
+        size=jnp.where(length > 0, size, state.size * ~jnp.asarray(active)),
         steps=state.steps + 1,
     )
 
@@ -45,6 +49,7 @@ def conjugate_gradients(
     b: Tree,
     *,
     precondition: Callable[[Tree], Tree] | None = None,
+    guess: Tree | None = None,
     rtol: Array | float,
     max_steps: Array | int,
 ) -> tuple[Tree, Array]:
@@ -54,13 +59,23 @@ def conjugate_gradients(
     """
     # Unit scale keeps squares in range whatever the size of a tangent.
     scale = jnp.max(jnp.stack([jnp.max(jnp.abs(x)) for x in jax.tree.leaves(b)]))
-    b = jax.tree.map(lambda x: safe_divide(x, scale), b)
+    b, guess = jax.tree.map(lambda x: safe_divide(x, scale), (b, guess))
     direction = b if precondition is None else precondition(b)
     start = inner(b, direction)
+    first = Iterate(jax.tree.map(jnp.zeros_like, b), b, direction, start, jnp.int32(0))
+    if guess is not None:
+        residual = add_scaled(b, -1, apply(guess))
+        direction = residual if precondition is None else precondition(residual)
+        first = Iterate(guess, residual, direction, inner(residual, direction), first.steps)
+
+    def active(state: Iterate) -> Array:
+        return (state.size > rtol**2 * start) & (state.steps < max_steps)
+
+    # In a batch, a finished solve takes steps of length 0, which is cheaper than masking it.
     end = lax.while_loop(
-        lambda state: (state.size > rtol**2 * start) & (state.steps < max_steps),
-        lambda state: _step(apply, precondition, state),
-        Iterate(jax.tree.map(jnp.zeros_like, b), b, direction, start, jnp.int32(0)),
+        lambda state: anywhere(active(state)),
+        lambda state: _step(apply, precondition, state, active(state)),
+        first,
     )
     remaining = jnp.sqrt(jnp.abs(safe_divide(end.size, start)))
     return jax.tree.map(lambda x: x * scale, end.x), remaining

@@ -45,7 +45,7 @@ def _finite(a: Array) -> Array:
 def cholesky(a: Array) -> Array:
     """The upper factor R of a Hermitian a = Rᴴ R; NaN unless it is positive definite."""
     # LAPACK stores columns, so these transposes are the ones that move no data.
-    return lax.linalg.cholesky(a.T, symmetrize_input=False).T
+    return lax.linalg.cholesky(lax.optimization_barrier(a).T, symmetrize_input=False).T
 
 
 @_kernel(1)

@@ -79,7 +79,7 @@ def descend(problem: LeastSquares, start: Any, max_steps: int, precision: float)
         residual = jnp.sqrt(2 * loss)
         goal = jnp.maximum(tolerance(like), precision * residual)
         needed = jnp.maximum(residual, goal / (10 * state.remaining))
-        rtol = jnp.clip(needed, max(1e-4, precision / 10), 0.03)
+        rtol = jnp.clip(needed, max(4e-4, precision / 10), 0.03)
         direction = problem.solve(best, gradient, damping, rtol)
         length, promised = problem.length(best, direction), inner(gradient, direction) / 2
         rate = jnp.clip(length / state.length, rtol, 1)

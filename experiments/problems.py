@@ -15,6 +15,13 @@ def symmetric_blocks(
     return clean + noise * direction * np.linalg.norm(clean) / np.linalg.norm(direction)
 
 
+def with_spectrum(rows: int, columns: int) -> np.ndarray:
+    """A tall matrix whose singular values are close to 1, 1/2, 1/3, ..."""
+    rng = np.random.default_rng(0)
+    right = np.linalg.qr(rng.normal(size=(columns, columns)))[0]
+    return rng.normal(size=(rows, columns)) / np.arange(1, columns + 1) @ right / rows**0.5
+
+
 def percent_misclassified(found: np.ndarray, true: np.ndarray) -> float:
     """Under the best pairing of the labels."""
     table = np.zeros((np.max(found) + 1, np.max(true) + 1))

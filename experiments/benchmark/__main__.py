@@ -7,12 +7,15 @@ from pathlib import Path
 import jax
 import psutil
 
-from experiments.benchmark import applications, blocks, commands, core, interfaces, lowrank
+from experiments.benchmark import applications, blocks, commands, core, growth, interfaces, lowrank
 from experiments.benchmark.timing import describe_machine
 from rvsd_jax.text import require_known
 
 parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
 parser.add_argument("--data", type=Path, help="a folder with blocks/, faces/, motion/ and tensors/")
+parser.add_argument(
+    "--only", default="", help="in `interfaces`, the tasks whose name has this text"
+)
 parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
 args = parser.parse_args()
 sections = {
@@ -24,7 +27,8 @@ sections = {
     "blocks": partial(blocks.main, args.data),
     "lowrank": partial(lowrank.main, args.data),
     "applications": partial(applications.main, args.data),
-    "interfaces": interfaces.main,
+    "interfaces": partial(interfaces.main, args.only),
+    "growth": growth.main,
     "commands": commands.startup,
     "sweeps": commands.sweeps,
 }

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import scipy.io
 import tensorly
-from sklearn.mixture import GaussianMixture
 from tensorly.decomposition import parafac
 
 import rvsd_jax as rv
+from experiments.benchmark.baselines import sklearn_mixture
 from experiments.benchmark.timing import compare, comparison_header, header, peak_megabytes, row
 from experiments.problems import percent_misclassified
 from rvsd_jax.applications import examples
@@ -60,11 +60,9 @@ def time_mixture(family: str, n: int, count: int) -> None:
         partial(rv.gaussian_mixture, num_components=count, model=family),
         x,
         "GaussianMixture(n_init=10)",
-        lambda x: (
-            GaussianMixture(count, covariance_type=kind, n_init=10, random_state=0).fit(x).score(x)
-        ),
+        partial(sklearn_mixture, count=count, kind=kind),
         lambda found: f"{-found.log_likelihood:.4f}",
-        lambda score: f"{-score:.4f}",
+        lambda found: f"{-found.score(x):.4f}",
     )
 
 

@@ -1,36 +1,19 @@
 """Time the command line, from the start of the process to its end."""
 
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 import jax
 import numpy as np
-import psutil
 
 import rvsd_jax as rv
-from experiments.benchmark.timing import header, row
+from experiments.benchmark.timing import header, row, run_python
 from experiments.problems import symmetric_blocks
 from rvsd_jax.applications import examples
 
 
 def timed(folder: str, *arguments: str) -> tuple[float, float]:
-    """Seconds and peak megabytes, with the compilation cache kept in the folder."""
-    start, peak = time.perf_counter(), 0
-    command, environment = (
-        [sys.executable, "-m", "rvsd_jax", *arguments],
-        os.environ | {"XDG_CACHE_HOME": folder},
-    )
-    process = psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.DEVNULL)
-    while process.poll() is None:
-        peak = max(peak, process.memory_info().rss)
-        time.sleep(0.01)
-    if process.returncode:
-        raise RuntimeError(f"rvsd {' '.join(arguments)} failed")
-    return time.perf_counter() - start, peak / 1e6
+    return run_python(folder, "-m", "rvsd_jax", *arguments)
 
 
 def startup() -> None:

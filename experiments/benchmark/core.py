@@ -129,7 +129,7 @@ def awkward() -> None:
     )
     cases = (
         ("odd sizes (5, 7, 11)", (5, 7, 11), 5, "float64"),
-        ("m = 2, blocks 3×4, 4×5", ((3, 4), (4, 5)), 2, "float64"),
+        ("m = 2, 19 blocks of 1", (1,) * 19, 2, "float64"),
         ("m = 200, (4, 6, 7)", (4, 6, 7), 200, "float64"),
         ("unequal (1, 2, 37)", (1, 2, 37), 5, "float64"),
         ("float32 (7, 9, 13)", (7, 9, 13), 5, "float32"),
@@ -138,16 +138,16 @@ def awkward() -> None:
     )
     for name, dims, m, dtype in cases:
         truth, count = plant(jax.random.key(7), dims, m, dtype=dtype), len(dims)
-        if m == 2:  # Two operators leave such blocks a larger algebra, so the search takes over.
-            count = None
-        # ARPACK cannot find 100 equal values in reasonable time, so it is asked for only 8.
-        peer = dense_null_space if len(truth.u_basis) < 50 else sparse_null_space
+        # ARPACK takes many minutes over 100 equal values, so it is asked for only one.
+        dense = len(truth.u_basis) < 50
         compare(
             name,
             partial(rv.decompose, num_blocks=count),
             np.asarray(truth.operators),
-            "eigh" if peer is dense_null_space else "eigsh, 8 vectors",
-            partial(peer, count=min(8, len(dims))),
+            "eigh" if dense else "eigsh, 1 vector",
+            partial(dense_null_space, count=count)
+            if dense
+            else partial(sparse_null_space, count=1),
             partial(error, truth=truth),
             lambda _: "",
         )

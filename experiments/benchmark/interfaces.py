@@ -1,56 +1,82 @@
-"""Each traceable feature on a small input, through a plain call, jit, vmap and grad."""
+"""Every case through a plain call, jit, vmap, grad and the command line, beside its peer."""
 
-from collections.abc import Callable
+import tempfile
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-import rvsd_jax as rv
-from experiments.benchmark.timing import compiled, header, row, seconds
-from experiments.problems import symmetric_blocks
-from rvsd_jax.applications import examples
+from experiments.benchmark.cases import Case, cases
+from experiments.benchmark.timing import (
+    Compiled,
+    best_threads,
+    compiled,
+    header,
+    row,
+    run_python,
+    seconds,
+    show,
+)
 
-BATCH = 32
-
-
-def features() -> dict[str, tuple[Callable[[Any], Any], Any]]:
-    key, rng = jax.random.key(1), np.random.default_rng(1)
-    operators = rv.planted(key, (2, 3, 5), kappa=5, noise=1e-4).operators
-    table = rng.normal(size=(301, 37)) / np.arange(1, 38)
-    points = examples.points_on_subspaces(key, (2, 3), 7, 41, 10.0, float)[0]
-    cube = np.einsum("ir,jr,kr->ijk", *(rng.normal(size=(n, 4)) for n in (11, 13, 7)))
-    samples = examples.mixture_samples(key, "spherical", 7, 3, 5003, float)[0]
-    return {
-        "decompose": (lambda x: rv.decompose(x, 3).u_basis, operators),
-        "block_diagonalize": (
-            lambda x: rv.block_diagonalize(x, sizes=(3, 7)).basis,
-            symmetric_blocks(rng, (3, 7), 5, 1e-4),
-        ),
-        "svd": (lambda x: rv.svd(x, 5).u, table),
-        "pca": (lambda x: rv.pca(x, 5).components, table),
-        "cur": (lambda x: rv.cur(x, 5).u, table),
-        "cluster_subspaces": (
-            lambda x: rv.cluster_subspaces(x, dims=(2, 3), polish=False).bases[0],
-            points,
-        ),
-        "cp": (lambda x: rv.cp(x, 4).factors[0], cube),
-        "gaussian_mixture": (
-            lambda x: rv.gaussian_mixture(x, 3, model="spherical", polish=False).means,
-            samples,
-        ),
-    }
+_BUDGET = 0.4
 
 
-def main() -> None:
-    columns = "plain", "jit", f"vmap of {BATCH}, each", "grad", "compile s", "grad compile s"
-    header("Milliseconds through each interface", "feature", *columns)
-    for name, (function, x) in features().items():
-        x, batch = jnp.asarray(x), jnp.stack([x] * BATCH)
-        forward, mapped = compiled(function, x), compiled(jax.vmap(function), batch)
-        backward = compiled(jax.grad(lambda x, f=function: jnp.sum(jnp.sin(f(x)))), x)
-        jax.block_until_ready(function(x))
-        times = [seconds(f, x, budget=0.5) for f in (function, forward.call, backward.call)]
-        times.insert(2, seconds(mapped.call, batch, budget=0.5) / BATCH)
-        row(name, *(1e3 * t for t in times), forward.seconds, backward.seconds)
+def _gradient(case: Case, x: jax.Array) -> tuple[Compiled, float]:
+    """The gradient of a loss, and its relative distance from a central difference."""
+    loss = jax.value_and_grad(lambda x: jnp.sum(jnp.sin(3 * case.smooth(x))))
+    found = compiled(loss, x)
+    gradient = found.call(x)[1]
+    direction = gradient / jnp.linalg.norm(gradient) * jnp.std(x) * 1e-4
+    change = (found.call(x + direction)[0] - found.call(x - direction)[0]) / 2
+    return found, abs(change / jnp.vdot(gradient, direction) - 1)
+
+
+def _command(case: Case, peer: partial) -> float:
+    """The time of the peer as a script over that of the command with a warm cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        np.save(Path(folder, "x.npy"), case.data)
+        name, *options = case.command.split()
+        ours = [run_python(folder, "-m", "rvsd_jax", name, "x.npy", *options)[0] for _ in range(3)]
+        script = (
+            "import numpy; from experiments.benchmark import baselines; "
+            f"baselines.{peer.func.__name__}(numpy.load('x.npy'), **{peer.keywords})"
+        )
+        return min(run_python(folder, "-c", script)[0] for _ in range(2)) / min(ours)
+
+
+def measure(case: Case) -> list[Any]:
+    timed = {peer: best_threads(peer, case.data, budget=_BUDGET) for peer in case.peers}
+    peer = min(timed, key=timed.__getitem__)
+    x, size = jnp.asarray(case.data), 32 if case.data.size < 10**4 else 2
+    batch, traced = jnp.stack([x] * size), case.traced or case.function
+
+    found = jax.block_until_ready(case.function(case.data))
+    times = [seconds(case.function, case.data, budget=_BUDGET)]
+    errors = [case.error(found), case.peer_error(peer(case.data)) if case.peer_error else "", ""]
+    programs = [compiled(traced, x), compiled(jax.vmap(traced), batch)]
+    times.append(seconds(programs[0].call, x, budget=_BUDGET))
+    times.append(seconds(programs[1].call, batch, budget=_BUDGET) / size)
+    ratios = [timed[peer] / t for t in times] + ["", ""]
+    if case.smooth:
+        gradient, errors[2] = _gradient(case, x)
+        programs.append(gradient)
+        ratios[3] = 2 * timed[peer] / seconds(gradient.call, x, budget=_BUDGET)
+    if case.command:
+        ratios[4] = _command(case, peer)
+    name = f"{peer.func.__name__} {peer.keywords.get('solver', '')}".strip()
+    costs = (" / ".join(show(getattr(p, x), 2) for p in programs) for x in ("seconds", "megabytes"))
+    return [case.name, name, 1e3 * timed[peer], *ratios, *errors, *costs]
+
+
+def main(only: str = "") -> None:
+    header(
+        "The peer's time over ours; compiling and memory are for jit / vmap / grad",
+        *("task", "peer", "peer ms", "plain", "jit", "vmap", "grad", "command"),
+        *("error", "peer error", "gradient error", "compile s", "MB"),
+    )
+    for case in cases():
+        if only in case.name:
+            row(*measure(case))

@@ -10,13 +10,9 @@ from sklearn.decomposition import PCA
 from sklearn.utils.extmath import randomized_svd
 
 import rvsd_jax as rv
+from experiments.benchmark import baselines
 from experiments.benchmark.timing import best_threads, compare, comparison_header
-
-
-def with_spectrum(rows: int, columns: int, values: np.ndarray) -> np.ndarray:
-    rng = np.random.default_rng(0)
-    right = np.linalg.qr(rng.normal(size=(columns, columns)))[0]
-    return rng.normal(size=(rows, columns)) * values @ right / rows**0.5
+from experiments.problems import with_spectrum
 
 
 def time_svd(name: str, a: np.ndarray) -> None:
@@ -33,7 +29,7 @@ def time_pca(name: str, x: np.ndarray, solvers: list[str]) -> None:
     true = np.linalg.eigvalsh(np.cov(x.T))[:-11:-1]
 
     def fit(solver: str, x: np.ndarray) -> np.ndarray:
-        return PCA(10, svd_solver=solver, random_state=0).fit(x).explained_variance_
+        return baselines.sklearn_pca(x, 10, solver).explained_variance_
 
     best = min(solvers, key=lambda solver: best_threads(fit, solver, x))
     compare(
@@ -60,28 +56,22 @@ def time_batch() -> None:
 
 
 def time_cur(name: str, a: np.ndarray) -> None:
-    from skmatter import feature_selection, sample_selection
-
     optimal = np.linalg.norm(np.linalg.svd(a, compute_uv=False)[20:])
-
-    def peer(a: np.ndarray) -> rv.CUR:
-        rows, columns = (
-            side.CUR(n_to_select=20).fit(a).selected_idx_
-            for side in (sample_selection, feature_selection)
-        )
-        c, r = a[:, columns], a[rows]
-        return rv.CUR(c, np.linalg.pinv(c) @ a @ np.linalg.pinv(r), r, rows, columns)
-
-    def error(found: rv.CUR) -> float:
-        return np.linalg.norm(a - found.approximation) / optimal
-
-    compare(f"cur, 20 × 20, {name}", partial(rv.cur, rank=20), a, "scikit-matter", peer, error)
+    compare(
+        f"cur, 20 × 20, {name}",
+        partial(rv.cur, rank=20),
+        a,
+        "scikit-matter",
+        partial(baselines.skmatter_cur, rank=20),
+        lambda found: np.linalg.norm(a - found.approximation) / optimal,
+        lambda found: np.linalg.norm(a - np.linalg.multi_dot(found)) / optimal,
+    )
 
 
 def main(data: Path | None) -> None:
     comparison_header("Dimensionality reduction")
-    time_svd("20,000 × 2,000", with_spectrum(20_000, 2000, 1 / np.arange(1, 2001)))
-    tall = with_spectrum(10**6, 100, 1 / np.arange(1, 101))
+    time_svd("20,000 × 2,000", with_spectrum(20_000, 2000))
+    tall = with_spectrum(10**6, 100)
     time_pca("10⁶ × 100", tall, ["covariance_eigh"])
     time_batch()
     if data:

@@ -1,11 +1,15 @@
 """Timing and table printing for the benchmarks."""
 
+import os
 import platform
+import subprocess
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -23,13 +27,27 @@ def seconds(function: Callable[..., Any], *args: Any, budget: float = 1.5) -> fl
     return min(times)
 
 
-def best_threads(function: Callable[..., Any], *args: Any) -> float:
+def best_threads(function: Callable[..., Any], *args: Any, budget: float = 1.5) -> float:
     """The time of a NumPy or SciPy peer on one BLAS thread or on all, whichever is better."""
-    default = seconds(function, *args)
-    if default > 15:  # Too slow to run twice.
-        return default
     with threadpool_limits(1):
-        return min(default, seconds(function, *args))
+        alone = seconds(function, *args, budget=budget)
+    # A peer this slow is not run twice.
+    return alone if alone > 30 else min(alone, seconds(function, *args, budget=budget))
+
+
+def run_python(folder: str, *arguments: str) -> tuple[float, float]:
+    """Seconds and peak megabytes of a process, with the compilation cache kept in the folder."""
+    start, peak = time.perf_counter(), 0
+    places = {"XDG_CACHE_HOME": folder, "PYTHONPATH": str(Path(__file__).parents[2])}
+    process = psutil.Popen(
+        [sys.executable, *arguments], cwd=folder, env=os.environ | places, stdout=subprocess.DEVNULL
+    )
+    while process.poll() is None:
+        peak = max(peak, process.memory_info().rss)
+        time.sleep(0.01)
+    if process.returncode:
+        raise RuntimeError(f"python {' '.join(arguments)} failed")
+    return time.perf_counter() - start, peak / 1e6
 
 
 class Compiled(NamedTuple):
@@ -59,14 +77,15 @@ def header(title: str, *columns: str) -> None:
     print(f"\n{title}\n\n| {' | '.join(columns)} |\n|{'---|' * len(columns)}", flush=True)
 
 
+def show(cell: Any, digits: int = 3) -> str:
+    if isinstance(cell, str | int | Sequence):
+        return str(cell)
+    number = float(cell)
+    return f"{number:,.0f}" if 1e6 > number >= 10**digits - 0.5 else f"{number:.{digits}g}"
+
+
 def row(*cells: Any) -> None:
-    """One row of a Markdown table, with numbers to three digits."""
-
-    def show(cell: Any) -> str:
-        if isinstance(cell, str | int | Sequence):
-            return str(cell)
-        return f"{float(cell):,.0f}" if float(cell) >= 100 else f"{float(cell):.3g}"
-
+    """One row of a Markdown table."""
     print(f"| {' | '.join(map(show, cells))} |", flush=True)
 
 

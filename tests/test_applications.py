@@ -98,6 +98,7 @@ def test_symmetric_cp_with_its_gradient_and_failures():
     )
     assert both(np.ones((4, 4, 4)))[0][1].status == rv.Status.RANK_DEFICIENT
     assert both(0 * tensor)[0][1].status == rv.Status.ZERO
+    assert both(np.einsum("ir,jr,kr->ijk", a, a[::-1], a))[0][1].status == rv.Status.TOO_NOISY
 
 
 @pytest.mark.parametrize("ranks", [(2, 3), ((2, 3), (3, 2))])

@@ -78,6 +78,21 @@ def test_large_problems_with_unequal_or_many_blocks():
     np.testing.assert_allclose(np.abs(true.T @ out.u_basis).max(axis=1), 1, atol=1e-12)
 
 
+@pytest.mark.parametrize("coupling", [1, 1e-2, 0], ids=["wide", "narrow", "degenerate"])
+def test_null_space_of_middling_size_whatever_the_gap(coupling):
+    """At this size a matrix-free attempt comes first, and must know when to give way."""
+    truth, rng = plant(8, (4, 5, 7), kappa=3, noise=1e-9), np.random.default_rng(8)
+    u, v = np.hstack(truth.u), np.hstack(truth.v)
+    blocks = np.linalg.inv(v) @ truth.operators @ u
+    blocks[:, 9:12, 12:] *= coupling
+    blocks[:, 12:, 9:12] *= coupling
+    operators = noisy(rng, v @ blocks @ np.linalg.inv(u), 1e-9)
+    if coupling:
+        assert error(rv.decompose(operators, 3, method="spectral"), truth) < 1e-7
+    else:
+        assert failure(operators, 3, method="spectral") == rv.Status.DEGENERATE
+
+
 def failure(operators, *args, **options):
     with pytest.raises(rv.DecompositionError) as caught:
         rv.decompose(operators, *args, **options)
@@ -128,3 +143,22 @@ def test_wrong_sizes_are_reported():
 def test_bad_arguments_raise_before_any_work(shape, options, message):
     with pytest.raises(ValueError, match=message):
         rv.decompose(np.ones(shape), **options)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x: rv.decompose(x, 2),
+        rv.decompose,
+        rv.block_diagonalize,
+        lambda x: rv.cp(x, 2),
+        lambda x: rv.svd(x[0], 2),
+        lambda x: rv.pca(x[0], 2),
+        lambda x: rv.cur(x[0], 2),
+        lambda x: rv.cluster_subspaces(x[0], 2),
+        lambda x: rv.gaussian_mixture(x[0], 2),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused_with_its_size(call):
+    with pytest.raises(ValueError, match=r"needs about [\d,.]+ GiB"):
+        call(np.broadcast_to(1.0, (3, 10**6, 10**6)))

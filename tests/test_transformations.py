@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import partial
 from typing import get_args
 
@@ -101,3 +102,19 @@ def test_a_plain_call_traces_once_for_each_shape(monkeypatch):
     monkeypatch.setattr(pipeline, "prepare", chex.assert_max_traces(pipeline.prepare, n=1))
     for seed in range(3):
         assert rv.decompose(plant(seed, (1, 2), m=4).operators, 2, method="published").ok
+
+
+def test_repeated_plain_calls_compile_nothing(caplog):
+    truth = plant(0, (1, 2))
+    instance = partial(rv.Instance.of, truth.operators, truth.u, truth.v)
+
+    def calls():
+        rv.match_blocks(truth.u, truth.v)
+        rv.adjoint_operator(truth.operators, whiten=True)
+        return replace(instance(), u_basis=np.eye(4, 3)).u_projectors
+
+    for first in (True, False):
+        caplog.clear()
+        with jax.log_compiles():
+            calls()
+        assert ("Compiling" in caplog.text) == first

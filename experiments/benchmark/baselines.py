@@ -1,9 +1,10 @@
 """The peers: a library's call where one exists, and otherwise what one would write in SciPy.
 
-Nothing here imports JAX, and each peer imports its own library, so that it can be timed as a script.
+Nothing here imports JAX, and each peer imports its own library, so it can be timed as a script.
 The peers of ``decompose`` find the null space alone, not the blocks.
 """
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -22,23 +23,30 @@ def dense_null_space(operators: np.ndarray, count: int) -> np.ndarray:
     return scipy.linalg.eigh(gram, subset_by_index=[0, count - 1], check_finite=False)[1]
 
 
-def sparse_null_space(operators: np.ndarray, count: int) -> np.ndarray:
-    """The lowest eigenvectors of the matrix-free AᵀA, by ARPACK."""
+def sparse_null_space(operators: np.ndarray, count: int, tol: float = 0) -> np.ndarray:
+    """The lowest eigenvectors of the matrix-free AᵀA, by ARPACK.
+
+    A ``tol`` is relative to the mean eigenvalue. It stops before close values are told apart.
+    """
     import scipy.sparse.linalg
 
     m, dim_v, dim_u = operators.shape
     stack = np.ascontiguousarray(operators.transpose(1, 0, 2))
     tall, wide = stack.reshape(-1, dim_u), stack.reshape(dim_v, -1)
 
+    shift = np.sum(stack**2) / dim_u if tol else 0
+
     def apply(x: np.ndarray) -> np.ndarray:
         d, e = x[: dim_u**2].reshape(dim_u, dim_u), x[dim_u**2 :].reshape(dim_v, dim_v)
         residual = (tall @ d).reshape(dim_v, -1) - e @ wide
-        return np.append(tall.T @ residual.reshape(-1, dim_u), -residual @ wide.T)
+        return np.append(tall.T @ residual.reshape(-1, dim_u), -residual @ wide.T) + shift * x
 
     size = dim_u**2 + dim_v**2
     gram = scipy.sparse.linalg.LinearOperator((size, size), apply, dtype=float)
     start = np.random.default_rng(0).normal(size=size)
-    return scipy.sparse.linalg.eigsh(gram, count, which="SA", v0=start, ncv=max(20, 5 * count))[1]
+    return scipy.sparse.linalg.eigsh(
+        gram, count, which="SA", v0=start, ncv=max(20, 5 * count), tol=tol
+    )[1]
 
 
 def repeated_null_space(operators: np.ndarray, count: int, runs: int) -> np.ndarray:
@@ -116,7 +124,9 @@ def thresholded_clustering(points: np.ndarray, count: int) -> np.ndarray:
     unit = points / np.linalg.norm(points, axis=1, keepdims=True)
     graph = kneighbors_graph(np.vstack([unit, -unit]), 10).tocsc()[: len(unit)]
     graph = graph[:, : len(unit)] + graph[:, len(unit) :]
-    return spectral_clustering(graph + graph.T, n_clusters=count, random_state=0)
+    options = {"eigen_solver": "lobpcg", "eigen_tol": 1e-3, "random_state": 0}
+    with warnings.catch_warnings(action="ignore"):  # Clean clusters leave the graph disconnected.
+        return spectral_clustering(graph + graph.T, n_clusters=count, **options)
 
 
 def tensorly_cp(tensor: np.ndarray, rank: int) -> Any:

@@ -62,11 +62,11 @@ def theory(dims: tuple[int, ...]) -> Iterator[Case]:
         after = rv.decompose(b + 1e-6 * found.worst_direction, count)
         return 1e-6 * found.condition_number / rv.match_blocks(after, result).squared.sum() ** 0.5
 
-    yield Case(
+    yield Case(  # The peer's three spectra: of the clean, the noisy and the difference.
         f"error_bound, {dims}",
         b,
         lambda x: rv.error_bound(truth.clean, x, count),
-        [partial(peer, runs=2)],
+        [partial(peer, runs=3)],
         lambda found: found.bound / found.subspaces.measured,
     )
     yield Case(
@@ -84,7 +84,7 @@ def distances(count: int, n: int, dim: int) -> Iterator[Case]:
     rng = np.random.default_rng(0)
     bases = rng.normal(size=(count, n, dim))
     lists = np.stack([bases[::-1] + 0.01 * rng.normal(size=bases.shape), bases])
-    pair = lists[:, count // 2]
+    pair = np.ascontiguousarray(lists[:, count // 2])
     for name, data, function, peer in (
         (f"principal_angles, {n} × {dim}", pair, lambda x: rv.principal_angles(*x), "angles"),
         (
@@ -224,7 +224,7 @@ def mixtures(n: int, count: int, samples: int) -> Iterator[Case]:
 def cases() -> Iterator[Case]:
     for family, *inputs in (
         (decompositions, [(2, 4, 7)], [(13, 23, 31)]),
-        (theory, [(2, 3, 5)], [(3, 5, 9)]),
+        (theory, [(2, 3, 5)], [(3, 5, 7)]),
         (distances, (3, 11, 3), (7, 1001, 37)),
         (blocks, [(3, 8)], [(7, 17, 29)]),
         (low_rank, (301, 37, 5), (7001, 1303, 13)),

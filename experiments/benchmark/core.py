@@ -138,7 +138,7 @@ def awkward() -> None:
     )
     for name, dims, m, dtype in cases:
         truth, count = plant(jax.random.key(7), dims, m, dtype=dtype), len(dims)
-        # ARPACK takes many minutes over 100 equal values, so it is asked for only one.
+        # ARPACK takes many minutes over 100 close values, so it is asked for only one.
         dense = len(truth.u_basis) < 50
         compare(
             name,
@@ -147,7 +147,7 @@ def awkward() -> None:
             "eigh" if dense else "eigsh, 1 vector",
             partial(dense_null_space, count=count)
             if dense
-            else partial(sparse_null_space, count=1),
+            else partial(sparse_null_space, count=1, tol=1e-6),
             partial(error, truth=truth),
             lambda _: "",
         )

@@ -18,9 +18,9 @@ from threadpoolctl import threadpool_limits
 
 
 def seconds(function: Callable[..., Any], *args: Any, budget: float = 1.5) -> float:
-    """The least time of as many calls as fit in the budget."""
+    """The least time of as many calls as fit in the budget, and of two if one takes under 5 s."""
     times: list[float] = []
-    while sum(times) < budget:
+    while sum(times) < (budget if len(times) > 1 else 5):
         start = time.perf_counter()
         jax.block_until_ready(function(*args))
         times.append(time.perf_counter() - start)
@@ -32,7 +32,7 @@ def best_threads(function: Callable[..., Any], *args: Any, budget: float = 1.5) 
     with threadpool_limits(1):
         alone = seconds(function, *args, budget=budget)
     # A peer this slow is not run twice.
-    return alone if alone > 30 else min(alone, seconds(function, *args, budget=budget))
+    return alone if alone > 5 else min(alone, seconds(function, *args, budget=budget))
 
 
 def run_python(folder: str, *arguments: str) -> tuple[float, float]:

@@ -221,8 +221,6 @@ def block_diagonalize(
     gathered, dtype = _gather(matrices)
     if sizes is not None:
         _check_total(sizes, gathered.n)
-    if not gathered.finite:
-        raise ValueError("the matrices have NaN or infinite entries; remove or replace them")
     found, residual = _structure(gathered, kind, tol, generator(key))
     seen = tuple(np.bincount(found.u_labels).tolist())
     if sizes is not None and Counter(sizes) != Counter(seen):

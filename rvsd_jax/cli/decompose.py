@@ -32,32 +32,24 @@ def _solve(
 
 def _decompose(args: argparse.Namespace, *given: Any) -> tuple[Decomposition, list[float]]:
     """The result, and the estimated error of each block; NaN for blocks that are not unique."""
-    solved = []
+    options = {"dims": args.dims, "method": args.method, "solver": args.solver}
+    estimates = []
 
     def solve(count: int | None) -> Decomposition:
-        options = {
-            "num_blocks": count,
-            "dims": args.dims,
-            "method": args.method,
-            "solver": args.solver,
-        }
-        arrays, errors = remembered(_solve, options, *given, np.uint32(args.seed))
-        solved.append(
-            (Decomposition(num_blocks=len(errors), dims=args.dims, **arrays), errors.tolist())
-        )
-        return solved[-1][0]
+        seed = np.uint32(args.seed)
+        arrays, errors = remembered(_solve, options | {"num_blocks": count}, *given, seed)
+        estimates.append(errors.tolist())
+        return Decomposition(num_blocks=len(errors), dims=args.dims, **arrays)
 
-    if args.num_blocks is None and args.dims is None:
-        arrays = check_arrays(given[0], given[1], given[2], args.method, args.solver)
-        result = discover(*arrays, jax.random.key(args.seed), solve)
-    else:
-        result = solve(args.num_blocks)
-    if solved and result is solved[-1][0]:
-        return solved[-1]
-    unique = result.ok and len(set(result.classes.tolist())) == result.num_blocks
-    return result, error_estimate(given[0], result).tolist() if unique else [
-        np.nan
-    ] * result.num_blocks
+    if args.num_blocks is not None or args.dims is not None:
+        return solve(args.num_blocks), estimates[0]
+    arrays = check_arrays(given[0], given[1], given[2], args.method, args.solver)
+    result = discover(*arrays, jax.random.key(args.seed) if args.seed else None, solve)
+    if result.copies is None:  # It came from ``solve``.
+        return result, estimates[0]
+    if result.ok and len(set(result.classes.tolist())) == result.num_blocks:
+        return result, error_estimate(given[0], result).tolist()
+    return result, [np.nan] * result.num_blocks
 
 
 def _summary(

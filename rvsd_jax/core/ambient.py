@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from rvsd_jax.core.whitening import project, times
 from rvsd_jax.linalg.arrays import matmul
-from rvsd_jax.lowrank.svd import dominant_basis
+from rvsd_jax.lowrank.dense import dominant_basis
 
 
 class Span(NamedTuple):

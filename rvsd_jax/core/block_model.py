@@ -76,10 +76,10 @@ class _Normal(NamedTuple):
     @staticmethod
     def of(model: "BlockModel", blocks: Array, rows: Array, right: Array, gram: Array) -> "_Normal":
         inside = on_blocks(jnp.ones_like(blocks), model.u_labels, model.v_labels).ravel()
-        factors = [y for x in (tall(blocks), rows, wide(right)) for y in (x, dagger(x))]
-        return _Normal(*factors, gram, inside)
+        a, z, r = tall(blocks), rows, wide(right)
+        return _Normal(a, dagger(a), z, dagger(z), r, dagger(r), gram, inside)
 
-    def __call__(self, shift: Array, x: Factors) -> Factors:
+    def apply(self, shift: Array, x: Factors) -> Factors:
         change = matmul(self.blocks, x.rows.reshape(self.rows.shape)).ravel()
         change += matmul(x.blocks.reshape(self.blocks.shape), self.rows).ravel()
         change -= matmul(matmul(change.reshape(self.right.shape), self.right_h), self.right).ravel()
@@ -95,11 +95,14 @@ class _Normal(NamedTuple):
         if self.right.size > _LARGE and single != self.gram.dtype:
             rough, part = jax.tree.map(lambda x: x.astype(single), (self, flat))
             guess, _ = conjugate_gradients(
-                partial(rough, damping), part, rtol=0.8 * rtol, max_steps=jnp.minimum(limit, 100)
+                partial(rough.apply, damping),
+                part,
+                rtol=0.8 * rtol,
+                max_steps=jnp.minimum(limit, 100),
             )
             guess = jax.tree.map(lambda x: jnp.nan_to_num(x).astype(self.gram.dtype), guess)
         x, _ = conjugate_gradients(
-            partial(self, damping), flat, guess=guess, rtol=rtol, max_steps=limit
+            partial(self.apply, damping), flat, guess=guess, rtol=rtol, max_steps=limit
         )
         return jax.tree.map(lambda x, like: x.reshape(like.shape), x, b)
 

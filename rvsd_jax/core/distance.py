@@ -1,6 +1,7 @@
 """Stage 4: distances between subspaces, and matching estimated blocks to true ones."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import jax
@@ -108,9 +109,20 @@ def _grouped(blocks: HasBlocks | Sequence[ArrayLike], side: str) -> tuple[Array,
             getattr(blocks, f"{side}_labels"),
             blocks.num_blocks,
         )
-    bases = [_columns(basis) for basis in blocks]
+    columns, labels = _joined([as_inexact(basis, "a basis") for basis in blocks])
+    return columns, labels, len(blocks)
+
+
+@jax.jit
+def _joined(bases: list[Array]) -> tuple[Array, Array]:
+    """The bases side by side, each orthonormal, and their labels."""
+    bases = [_columns(basis) for basis in bases]
+    if len({len(basis) for basis in bases}) != 1:
+        raise ValueError(f"the bases must lie in one space, not {[b.shape for b in bases]}")
     labels = jnp.asarray(np.repeat(np.arange(len(bases)), [b.shape[1] for b in bases]))
-    return _orthonormal(jnp.concatenate(bases, axis=1), labels), labels, len(bases)
+    if len({basis.shape for basis in bases}) == 1:
+        return jnp.hstack(jax.vmap(_orthonormal)(jnp.stack(bases))), labels
+    return _orthonormal(jnp.hstack(bases), labels), labels
 
 
 def match_blocks(
@@ -132,15 +144,15 @@ def match_blocks(
             f"cannot match {count} blocks with bases of shape {a.shape} to {other} with shape "
             f"{b.shape}; use jax.vmap for a batch"
         )
-    dtype = jnp.result_type(a, b)
-    return _match(a.astype(dtype), a_labels, b.astype(dtype), b_labels, jnp.arange(count))
+    return _match(a, a_labels, b, b_labels, count)
 
 
-@jax.jit
-def _match(a: Array, a_labels: Array, b: Array, b_labels: Array, numbers: Array) -> Matching:
+@partial(jax.jit, static_argnums=4)
+def _match(a: Array, a_labels: Array, b: Array, b_labels: Array, count: int) -> Matching:
     from optax.assignment import hungarian_algorithm  # Importing optax takes half a second.
 
-    real = a.real.dtype
+    dtype, numbers = jnp.result_type(a, b), jnp.arange(count)
+    a, b, real = a.astype(dtype), b.astype(dtype), jnp.finfo(dtype).dtype
     in_a, in_b = ((x[None, :] == numbers[:, None]).astype(real) for x in (a_labels, b_labels))
     overlap = cross(a, b)
     cost = -matmul(matmul(in_b, abs2(overlap).T), in_a.T)

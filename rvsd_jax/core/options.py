@@ -69,7 +69,6 @@ def choose_solver(solver: Solver, shape: tuple[int, ...], dtype: Any, vectors: i
         advice = 'use solver="iterative"'
         require_memory(3 * dim_u**4, dtype, f"the dense solver at dim U = {dim_u}", advice)
         return "dense"
-    require_memory(
-        12 * vectors * max(shape[0], dim_u) ** 2 * shape[1], dtype, "the iterative solver"
-    )
+    stack = max(shape[0], dim_u) ** 2 * shape[1]
+    require_memory(12 * (vectors + 1) * stack, dtype, "the iterative solver")
     return "iterative"

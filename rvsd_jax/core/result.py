@@ -83,7 +83,7 @@ class Blocks:
     def _subspaces(self, basis: Array, labels: Array, side: int) -> list[Array]:
         if self.dims is not None:
             known = size_labels(self.dims)[side]
-        elif isinstance(labels, jax.core.Tracer) or labels.ndim > 1:
+        elif is_traced(labels) or labels.ndim > 1:
             raise ValueError(
                 "block sizes are not static under jit or in a batch: pass dims to decompose, or "
                 "use the bases with their labels"

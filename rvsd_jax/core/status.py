@@ -72,3 +72,8 @@ def first_failure(*checks: tuple[Status, Array | bool]) -> Array:
     for code, holds in reversed(checks):
         status = jnp.where(holds, status, jnp.int32(code))
     return status
+
+
+def either_failure(first: Array, second: Array) -> Array:
+    """The first status unless it is OK, and then the second."""
+    return jnp.where(first == int(Status.OK), second, first)

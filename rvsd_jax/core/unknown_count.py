@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.linalg
+import scipy
 from jax import Array
 
 from rvsd_jax.core.discovery.search import search
-from rvsd_jax.core.discovery.structure import Structure, adjoint
+from rvsd_jax.core.discovery.structure import Structure
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.status import Status
-from rvsd_jax.linalg.arrays import double_precision, generator, is_traced
+from rvsd_jax.linalg.arrays import dagger, double_precision, generator, is_traced
 
 _LARGEST_RESIDUAL = 0.3
 
@@ -81,7 +81,7 @@ def discover(
         for x, n in zip((domain, codomain), operators.shape[:0:-1], strict=True)
     ]
     data = double_precision(np.asarray(operators, dtype))
-    data = adjoint(spans[1]) @ data @ spans[0] if len(given) > 1 else data
+    data = dagger(spans[1]) @ data @ spans[0] if len(given) > 1 else data
     if not finite or not data.any():
         u, v = (np.eye(x.shape[1]) for x in spans)
         whole = Structure(u, v, np.zeros(len(u), int), np.zeros(len(v), int), np.zeros(1, int))

@@ -8,16 +8,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rvsd_jax.linalg.limits import require_memory
+
 Tree = TypeVar("Tree")
+Either = TypeVar("Either", Array, np.ndarray)
 
 # A GPU multiplies float32 in TF32 (three digits) unless each product asks for more.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
-def dagger(a: Array) -> Array:
+def dagger(a: Either) -> Either:
     """The conjugate transpose of the last two axes."""
-    return jnp.swapaxes(a, -1, -2).conj()
+    return a.swapaxes(-1, -2).conj()
 
 
 def cross(a: Array, b: Array) -> Array:
@@ -28,9 +31,14 @@ def cross(a: Array, b: Array) -> Array:
     return matmul(lax.optimization_barrier(dagger(a)), b)
 
 
-def abs2(a: Array) -> Array:
+def abs2(a: Either) -> Either:
     """|a|², which unlike ``abs(a) ** 2`` is smooth at zero."""
     return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a * a
+
+
+def row_products(a: Either, b: Either) -> Either:
+    """The outer product of each row of ``a`` with the same row of ``b``, flattened."""
+    return (a[:, :, None] * b[:, None, :]).reshape(len(a), -1)
 
 
 def inner(a: Any, b: Any) -> Array:
@@ -88,8 +96,10 @@ def single_precision(a: Array) -> np.dtype:
 
 def as_inexact(a: Any, name: str) -> Array:
     """Convert to a real or complex array that LAPACK supports."""
+    if isinstance(a, np.ndarray):  # A memory map or a broadcast view may stand for any size.
+        require_memory(a.size, a.dtype, f"a copy of {name}")
     try:
-        array = jnp.asarray(a)
+        array = a if isinstance(a, Array) else jnp.asarray(a)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a dense array of numbers: {error}") from None
     if not jnp.issubdtype(array.dtype, jnp.inexact):
@@ -102,6 +112,7 @@ def double_precision(a: Any) -> np.ndarray:
     array = np.asarray(a)
     if array.dtype.kind not in "biufc":
         raise ValueError(f"expected numbers, not {array.dtype}")
+    require_memory(array.size, float, "a copy of the input")
     return array.astype(complex if array.dtype.kind == "c" else float, copy=False)
 
 

@@ -1,7 +1,9 @@
-"""Checks on static options. They run at trace time."""
+"""Checks on options, which run at trace time, and on concrete values."""
 
 import operator
 from typing import Any, get_args
+
+import numpy as np
 
 
 def check_choice(name: str, value: Any, choices: Any) -> None:
@@ -22,3 +24,9 @@ def positive_integer(name: str, value: Any) -> int:
     if number < 1 or isinstance(value, bool):
         raise ValueError(f"{name} must be a positive integer, not {value!r}")
     return number
+
+
+def require_finite(name: str, values: Any) -> None:
+    """``values`` are the input that has this name, or something computed from all of it."""
+    if not np.isfinite(values).all():
+        raise ValueError(f"{name} have NaN or infinite entries; remove or replace them")

@@ -51,6 +51,7 @@ def off_label(a: Array, labels: Array) -> Array:
 
 
 @jax.custom_jvp
+@jax.jit
 def orthonormalize(a: Array, labels: Array | None = None) -> Orthonormalized:
     """Gram–Schmidt on the columns of ``a``, or separately on each group with one label.
 
@@ -79,6 +80,11 @@ def orthonormalize(a: Array, labels: Array | None = None) -> Orthonormalized:
     return Orthonormalized(q, jnp.where(broke, jnp.nan, transform))
 
 
+def _upper_half(hermitian: Array) -> Array:
+    """The upper triangular U with U + Uᴴ equal to the matrix."""
+    return jnp.triu(hermitian) * (1 - eye_like(hermitian) / 2)
+
+
 @orthonormalize.defjvp
 def _orthonormalize_jvp(
     primals: tuple[Array, Array | None], tangents: tuple[Array, Array | None]
@@ -86,8 +92,21 @@ def _orthonormalize_jvp(
     q, transform = result = orthonormalize(*primals)
     moved = matmul(tangents[0], transform)
     overlap = jnp.where(_same_label(primals[1]), cross(q, moved), 0)
-    upper = jnp.triu(overlap + dagger(overlap)) * (1 - eye_like(q) / 2)
+    upper = _upper_half(overlap + dagger(overlap))
     return result, Orthonormalized(moved - matmul(q, upper), -matmul(transform, upper))
+
+
+@jax.custom_jvp
+def whitening_map(gram: Array) -> Array:
+    """The ``transform`` of ``orthonormalize``, for columns known only by their Gram matrix."""
+    return lapack.inverse_cholesky(gram)
+
+
+@whitening_map.defjvp
+def _whitening_map_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    transform = whitening_map(*primals)
+    change = cross(transform, matmul(tangents[0], transform))
+    return transform, -matmul(transform, _upper_half(change))
 
 
 def orthonormal(a: Array, labels: Array | None = None) -> Array:

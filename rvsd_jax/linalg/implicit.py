@@ -42,12 +42,19 @@ def as_root(equation: Callable[[Tree], Tree], solution: Tree, solve: Solver) -> 
 
 
 def solve_to_rounding(
-    apply: Callable[[Tree], Tree], b: Tree, precondition: Callable[[Tree], Tree], max_steps: int
+    apply: Callable[[Tree], Tree],
+    b: Tree,
+    precondition: Callable[[Tree], Tree],
+    max_steps: int,
+    enough: float = 0.0,
 ) -> Tree:
-    """Conjugate gradients for a derivative: NaN, not a wrong value, if it does not converge."""
+    """Conjugate gradients for a derivative: NaN, not a wrong value, if it does not converge.
+
+    ``enough`` is a residual at which to stop early, because the root itself is no more accurate.
+    """
     target = tolerance(jax.tree.leaves(b)[0])
     x, remaining = conjugate_gradients(
-        apply, b, precondition=precondition, rtol=target**0.8, max_steps=max_steps
+        apply, b, precondition=precondition, rtol=max(target**0.8, enough), max_steps=max_steps
     )
-    poison: Array = jnp.where(remaining < target**0.5, 1, jnp.nan)
+    poison: Array = jnp.where(remaining <= max(target**0.5, enough), 1, jnp.nan)
     return jax.tree.map(lambda leaf: leaf * poison.astype(leaf.dtype), x)

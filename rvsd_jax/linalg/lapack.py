@@ -13,10 +13,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.linalg.arrays import eye_like
+from rvsd_jax.linalg.arrays import eye_like, matmul
 from rvsd_jax.linalg.batching import chunked
 
 _INLINE_FLOPS = 199_999
+# Beyond this, OpenBLAS wakes its threads for a rank-one update, and they then spin against XLA's.
+_SERIAL_ENTRIES = 8192
 
 
 def _kernel(flops: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -70,10 +72,23 @@ def inverse(a: Array) -> Array:
 
 
 @_kernel(4)
-def qr(a: Array) -> tuple[Array, Array]:
-    """The reduced Householder QR factorisation."""
+def _householder(a: Array) -> tuple[Array, Array]:
     q, r = jnp.linalg.qr(a)
     return q, r
+
+
+def qr(a: Array) -> tuple[Array, Array]:
+    """The reduced Householder QR factorisation. A CPU takes a thin matrix in panels of rows."""
+    (rows, columns), height = a.shape, _SERIAL_ENTRIES // a.shape[1]
+    if rows <= height or height < 4 * columns or jax.default_backend() != "cpu":
+        return _householder(a)
+    count = -(-rows // height)
+    height = rows // count
+    a = lax.stop_gradient(a)
+    q, r = jax.vmap(_householder)(a[: count * height].reshape(count, height, columns))
+    top, r = qr(jnp.concatenate([r.reshape(-1, columns), a[count * height :]]))
+    panels = matmul(q, top[: count * columns].reshape(count, columns, columns))
+    return jnp.concatenate([panels.reshape(-1, columns), top[count * columns :]]), r
 
 
 @_kernel(10)
@@ -87,6 +102,19 @@ def eigh(a: Array) -> tuple[Array, Array]:
 def eigvalsh(a: Array) -> Array:
     """Ascending eigenvalues of a Hermitian matrix."""
     return lax.linalg.eigh(_finite(a), symmetrize_input=False)[1]
+
+
+@_kernel(10)
+def _tridiagonal(a: Array) -> tuple[Array, Array]:
+    return lax.linalg.tridiagonal(_finite(a))[1:3]
+
+
+def eigenvalue(a: Array, index: int) -> Array:
+    """One of the ascending eigenvalues of a Hermitian matrix, by bisection."""
+    place = index % len(a)
+    return jax.scipy.linalg.eigh_tridiagonal(
+        *_tridiagonal(a), eigvals_only=True, select="i", select_range=(place, place)
+    )[0]
 
 
 @_kernel(30)

@@ -22,7 +22,7 @@ from rvsd_jax.linalg.arrays import (
     probe,
     safe_divide,
 )
-from rvsd_jax.linalg.checks import check_choice, positive_integer
+from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank import svd
 from rvsd_jax.lowrank.maps import Map, as_map
@@ -83,9 +83,8 @@ def _greedy(a: Map, target: Array, count: int) -> Array:
 def _sample(key: Array, weights: Array, count: int) -> Array:
     """Distinct indices, each drawn in proportion to its weight."""
     logs = jnp.log(jnp.maximum(weights / jnp.max(weights), 1e-30))
-    return lax.top_k(jnp.nan_to_num(logs) + jax.random.gumbel(key, logs.shape, logs.dtype), count)[
-        1
-    ]
+    scores = jnp.nan_to_num(logs) + jax.random.gumbel(key, logs.shape, logs.dtype)
+    return lax.top_k(scores, count)[1]
 
 
 def _pseudo_inverse(a: Array) -> Array:
@@ -174,8 +173,7 @@ def cur(
     found = with_serial_blas(_cur, matrix, rank, (rows, columns), method, core, key)
     if is_traced(found):
         return found
-    if not np.isfinite(found.u).all():
-        raise ValueError("the data have NaN or infinite entries; remove or replace them")
+    require_finite("the data", found.u)
     if matrix.is_dense:
         return found
     compress: Any = scipy.sparse.csr_array if scipy.sparse.issparse(a) else sparse.BCOO.fromdense

@@ -14,28 +14,29 @@ _MAX_STEPS = 2000
 
 
 def moving_subspace(
-    gram: Callable[[Array], Array], vectors: Array, values: Array, rank: int
+    gram: Callable[[Array], Array], vectors: Array, values: Array, rank: int, tol: float = 0.0
 ) -> Array:
     """The top ``rank`` eigenvectors of a semidefinite map, with the derivative of their span.
 
     Only the gaps across the cut enter. Further eigenvectors, if given, make the solve direct;
-    the map must then vanish on whatever they leave out.
+    the map must then vanish on whatever they leave out. ``tol`` is the vectors' own accuracy.
     """
     start, rest, top = vectors[:, :rank], vectors[:, rank:], values[None, :rank]
     tiny = (30 * epsilon(values)) ** 2 * values[0]
     weights = jnp.where(top > tiny, safe_divide(jnp.ones_like(top), top), 0)
 
-    def solve(jacobian: Callable[[Array], Array], b: Array) -> Array:
+    def solve(_: object, b: Array) -> Array:
         def across(x: Array) -> Array:
             return x - matmul(start, cross(start, x))
 
         inside = b - across(b)
         if not rest.size and rank < len(b):
             return inside + solve_to_rounding(
-                jacobian,
+                lambda x: across(x * top - gram(x)),
                 across(across(b)) * (weights > 0),
                 lambda r: across(r) * weights,
                 _MAX_STEPS,
+                tol / 100,
             )
         beside, gaps = cross(rest, b), top - values[rank:, None]
         beyond = across(b) - matmul(rest, beside)

@@ -19,7 +19,8 @@ _KEPT = 2
 
 
 def block_width(rank: int) -> int:
-    return rank + max(4, rank // 5)
+    """A few vectors to spare, up to a multiple of 8, which a processor multiplies as quickly."""
+    return -(-(rank + max(3, rank // 6)) // 8) * 8
 
 
 def fits_window(rank: int, n: int) -> bool:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rvsd_jax.linalg.arrays import dagger, matmul
+from rvsd_jax.linalg.arrays import dagger, is_traced, matmul
 from rvsd_jax.lowrank.maps import CHUNK_ENTRIES, is_sharded, row_chunks, working_dtype
 
 
@@ -75,6 +75,6 @@ def mean_and_scatter(x: Any, full: bool) -> tuple[Array, Array, Array]:
             jax.block_until_ready(previous.first)
     else:
         # A traced array may turn out to be sharded, and chunks would then gather it.
-        plain = jax.device_count() == 1 or not (is_sharded(x) or isinstance(x, jax.core.Tracer))
+        plain = jax.device_count() == 1 or not (is_sharded(x) or is_traced(x))
         sums = _on_device(x, full, plain and jax.default_backend() == "cpu")
     return _finish(sums, len(x))

@@ -97,7 +97,7 @@ def _project(x: Array, mean: Array, axes: Array) -> Array:
 def _result(
     axes: Array, squares: Array, total: Array, scale: Array, mean: Array, residual: Array
 ) -> PCA:
-    components = dagger(axes * svd.with_fixed_signs(axes))
+    components = dagger(axes * svd.sign_factors(axes))
     residual = lax.stop_gradient(residual + 0 * total)
     return PCA(components, squares * scale * scale, safe_divide(squares, total), mean, residual)
 
@@ -186,4 +186,4 @@ def pca(
         found = svd.solve(centred, rank, solver, tol, max_steps, key, upright=sharded)
         squares, scale = (found.s / scale) ** 2, scale / (count - 1) ** 0.5
         result = _result(dagger(found.vt), squares, total, scale, mean, found.residual)
-    return replace(svd.checked(result, result.residual, tol) if check else result, data=x)
+    return replace(svd.within_tolerance(result, result.residual, tol) if check else result, data=x)

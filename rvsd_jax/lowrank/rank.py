@@ -1,6 +1,6 @@
 """Choosing a rank from singular values."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,9 +8,29 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvsd_jax.linalg.arrays import as_inexact, epsilon, is_traced
-from rvsd_jax.linalg.checks import check_choice
+from rvsd_jax.linalg.checks import check_choice, require_finite
 
 Rule = Literal["energy", "gap", "noise"]
+
+
+def widest_gap(values: Any, floor: Any = 0.0) -> tuple[Any, Any]:
+    """How many descending values precede the largest ratio of neighbours, and that ratio.
+
+    Values count as at least ``floor``. A lone value has the ratio 1.
+    """
+    xp = jnp if is_traced(values, floor) else np
+    values = xp.maximum(values, floor)
+    drops = xp.append(values[:-1] / values[1:], 1)
+    return xp.argmax(drops) + 1, xp.max(drops)
+
+
+def leading_gap(values: np.ndarray, floor: float, overwhelming: float) -> tuple[int, float]:
+    """``widest_gap`` for data with a mean, whose first gap counts only if it is overwhelming."""
+    rank, ratio = widest_gap(values, floor)
+    if rank == 1 and ratio <= overwhelming and len(values) > 1:
+        rank, ratio = widest_gap(values[1:], floor)
+        rank += 1
+    return int(rank), float(ratio)
 
 
 def effective_rank(
@@ -41,8 +61,8 @@ def effective_rank(
         raise ValueError("give a matrix or its singular values, and an energy above 0 and up to 1")
     # Plain calls stay in NumPy, which has nothing to compile for each new size.
     xp, eps = jnp if is_traced(s) else np, epsilon(s)
-    if xp is np and not np.isfinite(s).all():
-        raise ValueError("the values must be finite")
+    if xp is np:
+        require_finite("the values", s)
     if s.ndim == 2:
         s, shape = xp.linalg.svd(s, compute_uv=False), (s.shape[0], s.shape[1])
     s = xp.sort(xp.abs(s))[::-1]
@@ -52,8 +72,8 @@ def effective_rank(
     if rule == "energy":
         count = xp.minimum(count, xp.sum(xp.cumsum(s**2) < energy * xp.sum(s**2)) + 1)
     elif rule == "gap" and len(s) > 1:
-        drops = s[:-1] / xp.maximum(s[1:], rounding)
-        count = xp.where(xp.max(drops) > 1, xp.argmax(drops) + 1, count)
+        rank, ratio = widest_gap(s, rounding)
+        count = xp.where(ratio > 1, rank, count)
     elif rule == "noise":
         if shape is None:
             raise ValueError('the rule "noise" needs the matrix or its shape')

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import abs2, cross, dagger, is_traced, matmul, poisoned, probe
-from rvsd_jax.linalg.checks import check_choice, positive_integer
-from rvsd_jax.linalg.factors import orient
+from rvsd_jax.linalg.arrays import abs2, dagger, is_traced, matmul, poisoned, probe
+from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank import krylov
+from rvsd_jax.lowrank.dense import right_spectrum
 from rvsd_jax.lowrank.derivatives import known_svd, moving_subspace
 from rvsd_jax.lowrank.maps import Map, as_map
 
@@ -49,24 +49,7 @@ class SVD:
         return matmul(self.u * self.s[..., None, :], self.vt)
 
 
-def _full(a: Array) -> tuple[Array, Array]:
-    """All the singular values, and the right singular vectors."""
-    _, values, rows = lapack.svd(lapack.qr(a)[1] if a.shape[0] > 2 * a.shape[1] else a)
-    return values + 0 * jnp.sum(jnp.abs(lax.stop_gradient(a))), dagger(rows)
-
-
-def dominant_basis(a: Array, rank: int) -> tuple[Array, Array]:
-    """An orthonormal basis of the top left singular subspace, and all the singular values.
-
-    The basis is a smooth function of the subspace, not the singular vectors themselves.
-    """
-    values, vectors = _full(dagger(a))
-    return orient(
-        moving_subspace(lambda x: matmul(a, cross(a, x)), vectors, values**2, rank)
-    ), values
-
-
-def with_fixed_signs(vectors: Array) -> Array:
+def sign_factors(vectors: Array) -> Array:
     """The unit factors that make the largest entry of each column real and positive."""
     fixed = lax.stop_gradient(vectors)
     largest = jnp.take_along_axis(vectors, jnp.argmax(abs2(fixed), axis=0)[None], axis=0)
@@ -76,7 +59,7 @@ def with_fixed_signs(vectors: Array) -> Array:
 def _svd(a: Map, rank: int, exact: bool, tol: float, max_steps: int, key: Array | None) -> SVD:
     """For a matrix with at least as many rows as columns, unless the right side alone matters."""
     if exact:
-        values, vectors = _full(a.dense())
+        values, vectors = right_spectrum(a.dense())
         residual = 0 * values[0]
     else:
         shape = a.shape[1], krylov.block_width(rank)
@@ -85,7 +68,7 @@ def _svd(a: Map, rank: int, exact: bool, tol: float, max_steps: int, key: Array 
     scale = jnp.where(values[0] > 0, values[0], 1)
     v, squares = vectors[:, :rank], (values / scale) ** 2
     if not a.constant:
-        v = moving_subspace(lambda x: a.adjoint(a(x) / scale) / scale, vectors, squares, rank)
+        v = moving_subspace(lambda x: a.adjoint(a(x) / scale) / scale, vectors, squares, rank, tol)
     image = a(v)
     u, triangle = lapack.qr(image / scale)
     pivots = jnp.diagonal(triangle)
@@ -100,7 +83,7 @@ def _oriented(a: Map, *options: Any) -> SVD:
     else:
         found = _svd(a.adjoint, *options)
         u, s, vt = dagger(found.vt), found.s, dagger(found.u)
-    signs = with_fixed_signs(dagger(vt))
+    signs = sign_factors(dagger(vt))
     return SVD(u * signs, s, vt * dagger(signs), found.residual)
 
 
@@ -115,17 +98,16 @@ def check_rank(rank: Any, shape: tuple[int, ...]) -> int:
     return int(rank)
 
 
-def checked(result: Any, residual: Array, tol: float) -> Any:
+def within_tolerance(result: Any, residual: Array, tol: float) -> Any:
     """Raise if a concrete iteration fell short; under a transformation, give NaN."""
     if is_traced(residual):
         return jax.tree.map(lambda x: x if x is residual else poisoned(x, residual <= tol), result)
-    if not float(residual) <= tol:
-        if float(residual) < float("inf"):
-            raise RuntimeError(
-                f"the iteration reached a residual of {float(residual):.2g}, not {tol:.2g}: the "
-                'spectrum is flat; raise max_steps or tol, or use solver="exact"'
-            )
-        raise ValueError("the data have NaN or infinite entries; remove or replace them")
+    require_finite("the data", reached := float(residual))
+    if reached > tol:
+        raise RuntimeError(
+            f"the iteration reached a residual of {reached:.2g}, not {tol:.2g}: the spectrum is "
+            'flat; raise max_steps or tol, or use solver="exact"'
+        )
     return result
 
 
@@ -186,7 +168,7 @@ def svd(
     [3.0, 2.0]
     """
     found = solve(as_map(a), rank, solver, tol, max_steps, key)
-    return checked(found, found.residual, tol) if check else found
+    return within_tolerance(found, found.residual, tol) if check else found
 
 
 def latent_factors(a: Any, rank: int, **options: Any) -> tuple[Array, Array]:

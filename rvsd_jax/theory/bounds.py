@@ -79,7 +79,7 @@ def operator_link(change: Array) -> Link:
     scale = jnp.max(jnp.abs(change))
     gram = AdjointOperator(change / jnp.where(scale > 0, scale, 1)).gram()
     bound = jnp.hypot(spectral_norm(tall(change)), spectral_norm(wide(change)))
-    return Link(scale * jnp.sqrt(lapack.eigvalsh(gram)[-1]), bound)
+    return Link(scale * jnp.sqrt(lapack.eigenvalue(gram, -1)), bound)
 
 
 class _Reference(NamedTuple):
@@ -102,9 +102,10 @@ def _reference(stack: Array, count: int) -> _Reference:
     space = null_space(adjoint, count, solver="dense")
     coordinates = spaced_idempotents(space, None)
     split = eigen_split(space)
-    values = lapack.eigvalsh(adjoint.gram())
+    gram = adjoint.gram()
     # Rounding in AᴴA must never make σ look larger than it is.
-    sigma = jnp.sqrt(jnp.maximum(values[count] - 16 * epsilon(stack) * values[-1], 0))
+    rounding = 16 * epsilon(stack) * jnp.max(jnp.sum(jnp.abs(gram), axis=1))
+    sigma = jnp.sqrt(jnp.maximum(lapack.eigenvalue(gram, count) - rounding, 0))
     floor = jnp.sqrt(jnp.sum(abs2(jax.vmap(adjoint)(space.d, space.e))))
 
     def weakest(basis: Array) -> Array:
@@ -166,7 +167,7 @@ def chain(
         first = operator_link(restrict(to_stack(perturbed), *problem.given) - stack * scale)
     norm = jnp.sqrt(inner(stack, stack))
     size = first.bound / scale + 8 * epsilon(stack) * norm
-    sine = null_space_shift(size + clean.floor, clean.sigma, 0 * size) + 32 * tolerance(stack)
+    sine = null_space_shift(size + clean.floor, clean.sigma) + 32 * tolerance(stack)
 
     element = random_element(estimate, key)
     element = element / jnp.linalg.norm(element)

@@ -37,7 +37,7 @@ def eigenvector_shift(kappa: Array, size: Array, gap: Array) -> Array:
     return jnp.where(kappa * size < gap / 2, 4 * kappa * size / gap, jnp.inf)
 
 
-def null_space_shift(size: Array, sigma: Array, floor: Array) -> Array:
+def null_space_shift(size: Array, sigma: Array, floor: Array | float = 0.0) -> Array:
     """The sine by which a perturbation turns the singular vectors with values up to ``floor``."""
     return (2 * size + floor) / sigma
 

@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from rvsd_jax.core.options import Dims, Sizes, block_sizes, check_operators, size_labels
 from rvsd_jax.core.result import Blocks
 from rvsd_jax.core.uncertainty import first_order_error
-from rvsd_jax.linalg.arrays import dagger, inner, matmul
+from rvsd_jax.linalg.arrays import dagger, inner, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.factors import inverse, orthonormal
 from rvsd_jax.linalg.limits import require_memory
@@ -130,7 +130,7 @@ def check_levels(**levels: Any) -> None:
     """Require a condition number of at least 1 and sizes of noise of at least 0, unless traced."""
     for name, value in levels.items():
         least = 1 if name == "kappa" else 0
-        if not isinstance(value, jax.core.Tracer) and not least <= float(value) < np.inf:
+        if not is_traced(value) and not least <= float(value) < np.inf:
             raise ValueError(f"{name} must be finite and at least {least}, not {value}")
 
 

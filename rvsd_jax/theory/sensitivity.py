@@ -14,7 +14,7 @@ from rvsd_jax.core.options import Dims, Method
 from rvsd_jax.core.pipeline import run
 from rvsd_jax.core.problem import Plan, make_plan
 from rvsd_jax.core.result import Decomposition, checked
-from rvsd_jax.linalg.arrays import abs2, cross, inner, matmul, poisoned, probe, select
+from rvsd_jax.linalg.arrays import abs2, cross, inner, is_traced, matmul, poisoned, probe, select
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import on_label
 from rvsd_jax.linalg.krylov import top_eigenvector
@@ -213,7 +213,7 @@ def worst_perturbation(
     """
     plan, (array, _, _) = make_plan(operators, num_blocks, dims, None, None, method, "auto")
     size = jnp.asarray(noise, array.real.dtype)
-    if not isinstance(size, jax.core.Tracer) and not 0 < size < jnp.inf:
+    if not is_traced(size) and not 0 < size < jnp.inf:
         raise ValueError(f"noise must be positive and finite, not {noise}")
     found, result = _worst(plan, array, key, size, positive_integer("steps", steps))
     checked(result)

@@ -16,10 +16,10 @@ from jax import Array
 
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.status import Status
-from rvsd_jax.linalg.arrays import abs2, epsilon, matmul, safe_divide, safe_sqrt
+from rvsd_jax.linalg.arrays import abs2, epsilon, matmul, row_products, safe_divide, safe_sqrt
 from rvsd_jax.linalg.factors import inverse, orthonormal
 from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.lowrank.svd import dominant_basis
+from rvsd_jax.lowrank.dense import dominant_basis
 
 
 def monomials(n: int, degree: int) -> int:
@@ -38,8 +38,9 @@ def tensored(x: Any, degree: int) -> Any:
 def derivatives(x: Any, upper: Any, lower: Any, xp: Any = jnp) -> Any:
     """The operators, from whitened coordinates of each point in U and in V."""
     product = matmul if xp is jnp else np.matmul
-    pairs = (x[:, :, None] * lower[:, None, :]).reshape(len(x), -1)
-    return product(pairs.T, upper).reshape(x.shape[1], lower.shape[1], upper.shape[1])
+    return product(row_products(x, lower).T, upper).reshape(
+        x.shape[1], lower.shape[1], upper.shape[1]
+    )
 
 
 def least_degree(dims: tuple[int, ...], n: int) -> int:
@@ -79,7 +80,9 @@ def separate(
     shares = matmul(parts, jax.nn.one_hot(out.v_labels, len(dims), dtype=parts.dtype))
     shares = safe_divide(shares, jnp.sum(shares, axis=1, keepdims=True))
     bases = [dominant_basis(points.T * shares[None, :, j], d)[0] for j, d in enumerate(dims)]
-    status = jnp.where(full | (out.status == 1), out.status, int(Status.RANK_DEFICIENT))
+    status = jnp.where(
+        full | (out.status == int(Status.NOT_FINITE)), out.status, int(Status.RANK_DEFICIENT)
+    )
     return jnp.argmax(shares, axis=1).astype(jnp.int32), bases, status, out.gap
 
 

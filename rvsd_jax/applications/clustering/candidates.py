@@ -13,6 +13,7 @@ import scipy.sparse.linalg
 
 from rvsd_jax.applications.clustering.algebraic import derivatives, monomials
 from rvsd_jax.core.discovery.search import search
+from rvsd_jax.lowrank.rank import leading_gap, widest_gap
 
 _MOST_DEGREE = 4
 _MOST_RANKS = 14
@@ -41,18 +42,9 @@ def unit_rows(x: np.ndarray) -> np.ndarray:
 
 def _at_gap(vectors: np.ndarray, values: np.ndarray, full: int) -> View:
     """Cut at the widest gap, or keep all ``full`` dimensions if there is no clear one."""
-    values = np.maximum(
-        values[: min(full, len(values) * 2 // 3 if full > len(values) else full)], 3e-7 * values[0]
-    )
-    drops = np.append(values[:-1] / values[1:], 1)
-    # The first values also reflect where the points lie on average.
-    drops[0] = drops[0] if drops[0] > 1e4 else 1
-    rank = int(drops.argmax()) + 1
-    return (
-        View(vectors[:, :rank], drops.max())
-        if drops.max() > _CLEAR_GAP
-        else View(vectors[:, :full])
-    )
+    reliable = values[: len(values) * 2 // 3 if full > len(values) else full]
+    rank, ratio = leading_gap(reliable, 3e-7 * values[0], overwhelming=1e4)
+    return View(vectors[:, :rank], ratio) if ratio > _CLEAR_GAP else View(vectors[:, :full])
 
 
 def _kernel_spectrum(x: np.ndarray, degree: int) -> tuple[np.ndarray, np.ndarray]:
@@ -148,8 +140,8 @@ def likely_count(views: list[View], most: int = 20) -> int:
     for view in views:
         values = np.maximum(_embedding(view.cosines() ** 4, most + 1)[0][1:], 1e-12)
         if len(values) > 1:
-            ratios = values[1:] / values[:-1]
-            best = max(best, (ratios.max(), int(ratios.argmax()) + 2))
+            before, ratio = widest_gap(1 / values)
+            best = max(best, (ratio, int(before) + 1))
     return best[1] if best[0] > 5 else 1
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import jax
@@ -15,7 +16,7 @@ from rvsd_jax.applications.clustering.selection import best_model
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import abs2, as_inexact, double_precision, generator, is_traced, matmul
-from rvsd_jax.linalg.checks import positive_integer
+from rvsd_jax.linalg.checks import positive_integer, require_finite
 from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank.maps import working_dtype
 from rvsd_jax.lowrank.rank import effective_rank
@@ -67,8 +68,7 @@ class Clustering(Verdict):
 
 def _finite(points: Any) -> np.ndarray:
     x = double_precision(points)
-    if not np.isfinite(x).all():
-        raise ValueError("the points have NaN or infinite entries; remove or replace them")
+    require_finite("the points", x)
     return x
 
 
@@ -127,6 +127,7 @@ def _polished(
     )
 
 
+@partial(jax.jit, static_argnums=(1, 2, 3))
 def _algebraic(
     points: Array, dims: tuple[int, ...], affine: bool, degree: int | None, key: Array | None
 ) -> Clustering:

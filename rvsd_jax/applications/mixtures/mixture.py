@@ -15,7 +15,7 @@ from rvsd_jax.applications.mixtures import em, moments
 from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.sums import Samples
 from rvsd_jax.core.result import Verdict, checked
-from rvsd_jax.core.status import Status, first_failure
+from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg.arrays import as_inexact, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.limits import require_memory
@@ -161,7 +161,7 @@ def _fit(
         found.means[order] + centre,
         found.covariances[order],
         score - jnp.sum(jnp.log(units * largest)),
-        jnp.where(early > 0, early, status),
+        either_failure(early, status),
     )
 
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rvsd_jax.applications.mixtures.cumulant import covariance_span, fourth_cumulant
-from rvsd_jax.applications.mixtures.sums import Samples, pair_products, third_moment
+from rvsd_jax.applications.mixtures.sums import Samples, third_moment
 from rvsd_jax.core.pipeline import decompose
-from rvsd_jax.core.status import Status, first_failure
+from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import cross, einsum, epsilon, eye_like, matmul
-from rvsd_jax.linalg.factors import inverse, orthonormalize
-from rvsd_jax.lowrank.svd import dominant_basis
+from rvsd_jax.linalg.arrays import cross, einsum, epsilon, eye_like, matmul, row_products
+from rvsd_jax.linalg.factors import inverse, orthonormalize, whitening_map
+from rvsd_jax.lowrank.dense import dominant_basis
 
 
 class Components(NamedTuple):
@@ -27,11 +27,7 @@ def _whitener(moment: Array) -> tuple[Array, Array]:
     values, identity = lapack.eigvalsh(moment), eye_like(moment)
     least = 1000 * epsilon(values) * values[-1]
     shifted = moment + identity * jnp.where(values[0] > least, 0, least + 2 * jnp.abs(values[0]))
-    t = lapack.inverse_cholesky(shifted)
-    # Newton steps change nothing in value, and give the derivatives.
-    for _ in range(2):
-        t = t - matmul(t, jnp.triu(cross(t, matmul(shifted, t)) - identity) * (1 - identity / 2))
-    return t, values[0] > least
+    return whitening_map(shifted), values[0] > least
 
 
 def _atoms(third: Array, key: Array | None) -> tuple[Array, Array, Array]:
@@ -71,7 +67,7 @@ def spherical(
     flat = values[count - 1] - values[-1] < values[count - 2] - values[count - 1]
     valid = first_failure((Status.TOO_NOISY, flat & jnp.all((variances > 0) & (weights > 0))))
     found = Components(weights, matmul(atoms[:, 1:], axes.T), covariances)
-    return found, jnp.where(status > 0, status, valid)
+    return found, either_failure(status, valid)
 
 
 def _wick(f: Array, tensor: Array) -> Array:
@@ -96,9 +92,8 @@ def zero_mean(
     traces = jnp.trace(f, axis1=1, axis2=2)
 
     def term(x: Array, weights: Array) -> Array:
-        return third_moment(
-            matmul(pair_products(matmul(x, whitener)), columns) - traces[None], weights
-        )
+        white = matmul(x, whitener)
+        return third_moment(matmul(row_products(white, white), columns) - traces[None], weights)
 
     # Entries with an index 0 are the lower moments of the coordinates c; the rest are unknown.
     second = jnp.pad(cross(roots, roots), ((1, 0), (1, 0))).at[0, 0].set(1)
@@ -126,4 +121,4 @@ def zero_mean(
         weights, jnp.zeros((count, n), f.dtype), einsum("ia,sij,jb->sab", back, white, back)
     )
     fits = lax.stop_gradient(residual < 0.5) & jnp.all(weights > 0)
-    return found, jnp.where(status > 0, status, first_failure((Status.TOO_NOISY, fits)))
+    return found, either_failure(status, first_failure((Status.TOO_NOISY, fits)))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.linalg.arrays import matmul
+from rvsd_jax.linalg.arrays import matmul, row_products
 
 _CHUNK = 1024
 
@@ -36,11 +36,6 @@ class Samples(NamedTuple):
         return lax.scan(jax.checkpoint(add), zero, self)[0]
 
 
-def pair_products(x: Array) -> Array:
-    """Each row's outer product with itself, flattened."""
-    return (x[:, :, None] * x[:, None, :]).reshape(len(x), -1)
-
-
 def third_moment(z: Array, weights: Array) -> Array:
     """Σ w z ⊗ z ⊗ z."""
-    return matmul(z.T * weights[None], pair_products(z)).reshape((z.shape[1],) * 3)
+    return matmul(z.T * weights[None], row_products(z, z)).reshape((z.shape[1],) * 3)

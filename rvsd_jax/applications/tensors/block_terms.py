@@ -11,18 +11,18 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.applications.tensors import slices
-from rvsd_jax.applications.tensors.cp import polished
 from rvsd_jax.applications.tensors.model import CPModel
+from rvsd_jax.applications.tensors.polish import polished
 from rvsd_jax.core.adjoint import adjoint_operator
 from rvsd_jax.core.eigen_split import eigen_split
 from rvsd_jax.core.null_space import NullSpace, null_space
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Verdict, checked
-from rvsd_jax.core.status import Status, first_failure
+from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg.arrays import cross, einsum, epsilon, inner, matmul, probe, safe_sqrt
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import inverse, left_inverse, orthonormal
-from rvsd_jax.lowrank.svd import dominant_basis
+from rvsd_jax.lowrank.dense import dominant_basis
 
 
 @jax.tree_util.register_dataclass
@@ -145,7 +145,7 @@ def _block_terms(
     misfit = BlockTerms(factors, cores, norm, status).approximation - data
     misfit = misfit if mask is None else jnp.where(mask, misfit, 0)
     early = first_failure((Status.NOT_FINITE, jnp.isfinite(norm)), (Status.ZERO, norm > 0))
-    cores, status = [core * norm for core in cores], jnp.where(early > 0, early, status)
+    cores, status = [core * norm for core in cores], either_failure(early, status)
     return BlockTerms(factors, cores, safe_sqrt(inner(misfit, misfit)), status)
 
 

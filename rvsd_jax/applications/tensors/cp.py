@@ -17,12 +17,12 @@ from rvsd_jax.applications.tensors.model import (
     Factors,
     assemble,
     column_norms,
-    contractions,
     khatri_rao,
 )
+from rvsd_jax.applications.tensors.polish import LARGEST_WEIGHTS, polished
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Verdict, checked
-from rvsd_jax.core.status import Status, first_failure
+from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg.arrays import (
     abs2,
     cross,
@@ -30,20 +30,16 @@ from rvsd_jax.linalg.arrays import (
     inner,
     is_traced,
     matmul,
-    probe,
     safe_sqrt,
-    select,
 )
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import inverse
 from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.linalg.minimize import as_minimizer, descend
 from rvsd_jax.linalg.threads import with_serial_blas
-from rvsd_jax.lowrank.rank import effective_rank
-from rvsd_jax.lowrank.svd import dominant_basis, svd, with_fixed_signs
+from rvsd_jax.lowrank.dense import dominant_basis
+from rvsd_jax.lowrank.rank import leading_gap
+from rvsd_jax.lowrank.svd import sign_factors, svd
 
-_MAX_STEPS = 200
-_LARGEST_WEIGHTS = 1e4
 _HIGHEST_CHOSEN_RANK = 40
 
 
@@ -122,50 +118,6 @@ def algebraic_factors(
     return [factors[mode] for mode in range(tensor.ndim)], out.status, full
 
 
-def polished(model: CPModel, start: Factors) -> Factors:
-    """The nearest least-squares fit, with the derivatives of a minimiser."""
-    return as_minimizer(model, descend(model, start, _MAX_STEPS, 1e-7).point)
-
-
-def _exchange(model: CPModel, point: Factors, term: Array) -> Factors:
-    """Replace one term with the best rank-one fit to what all the terms leave."""
-    misfit = model.misfit(point)
-
-    def power_step(_: Array, vectors: Factors) -> Factors:
-        for mode in range(len(vectors)):
-            image = contractions(misfit, vectors)[mode]
-            vectors[mode] = image / column_norms(image)
-        return vectors
-
-    new = lax.fori_loop(0, 8, power_step, [probe((len(x), 1), x.dtype, 11) for x in point])
-    new[0] = -contractions(misfit, new)[0]
-    return [x.at[:, term].set(y[:, 0]) for x, y in zip(point, new, strict=True)]
-
-
-def _best_nearby(model: CPModel, start: Factors, doubtful: Array) -> Factors:
-    """Descend; then, if the start was doubtful and the fit is poor, try exchanging each term.
-
-    Data that are far from a sum of this many terms have several minima.
-    """
-    fixed, start = lax.stop_gradient((model, start))
-    rank = start[0].shape[1]
-
-    def attempt(state: tuple[Factors, Array, Array]) -> tuple[Factors, Array, Array]:
-        best, loss, number = state
-        trial = lax.cond(number == 0, lambda: best, lambda: _exchange(fixed, best, number - 1))
-        found = descend(fixed, trial, _MAX_STEPS, 1e-7)
-        bounded = inner(found.point[0], found.point[0]) < _LARGEST_WEIGHTS
-        better = (number == 0) | (bounded & (found.loss < loss * (1 - 1e-6)))
-        return *select(better, (found.point, found.loss), (best, loss)), number + 1
-
-    def unfinished(state: tuple[Factors, Array, Array]) -> Array:
-        _, loss, number = state
-        return (number == 0) | (doubtful & (loss > 0.01**2 / 2) & (number <= min(rank, 10)))
-
-    state = start, jnp.zeros((), start[0].real.dtype), jnp.int32(0)
-    return as_minimizer(model, lax.while_loop(unfinished, attempt, state)[0])
-
-
 def _is_unique(factors: Factors) -> Array:
     """False if two terms are parallel in all modes but two, and so can be mixed."""
     units = [factor / column_norms(factor) for factor in lax.stop_gradient(factors)]
@@ -176,7 +128,7 @@ def _is_unique(factors: Factors) -> Array:
 def canonical(factors: Factors, symmetric: bool) -> tuple[Array, Factors]:
     """Weights and unit columns, with a fixed order and fixed signs."""
     units = [x / column_norms(x) for x in factors]
-    units = [x * with_fixed_signs(x) for x in units]
+    units = [x * sign_factors(x) for x in units]
     if symmetric:
         mean = sum(x * jnp.sign(jnp.sum(x.conj() * units[0], axis=0, keepdims=True)) for x in units)
         units = [mean / column_norms(jnp.asarray(mean))] * len(units)
@@ -199,21 +151,25 @@ def _cp(
     )
     factors = model.normalize(factors)
     if polish:
-        factors = _best_nearby(model, factors, (status != 0) | (mask is not None))
+        factors = polished(model, factors, (status != 0) | (mask is not None))
         # An exact fit from a degenerate algebra is one of many.
         inexact = model.slope(lax.stop_gradient(factors))[0] > 1e4 * epsilon(data) ** 2
         status = first_failure(
             (Status.DEGENERATE, _is_unique(factors) & ((status != Status.DEGENERATE) | inexact)),
-            (Status.NOT_CONVERGED, inner(factors[0], factors[0]) < _LARGEST_WEIGHTS),
+            (Status.NOT_CONVERGED, inner(factors[0], factors[0]) < LARGEST_WEIGHTS),
         )
+    free = model.misfit(factors)
     weights, factors = canonical(factors, symmetric)
     misfit = model.misfit([factors[0] * weights[None], *factors[1:]])
+    if symmetric:
+        agree = inner(misfit, misfit) < 4 * inner(free, free) + 1e-4
+        status = either_failure(status, first_failure((Status.TOO_NOISY, agree)))
     early = first_failure(
         (Status.NOT_FINITE, jnp.isfinite(norm)),
         (Status.ZERO, norm > 0),
         (Status.RANK_DEFICIENT, full),
     )
-    status = jnp.where(early > 0, early, status)
+    status = either_failure(early, status)
     return CP(weights * norm, factors, safe_sqrt(inner(misfit, misfit)), status)
 
 
@@ -226,9 +182,9 @@ def choose_rank(tensor: Array, mask: Array | None) -> int:
     unfolding = folded.reshape(len(folded), -1)
     count = min(most + 1, _HIGHEST_CHOSEN_RANK + 1, *unfolding.shape)
     values = np.nan_to_num(svd(unfolding, count, tol=1e-2, check=False).s)
-    # The first value also holds the mean, so its gap counts only if it is overwhelming.
-    first = len(values) < 3 or values[0] / 100 > values[1] and values[1] < 10 * values[2] + 1e-12
-    return 1 if first else int(np.clip(1 + int(effective_rank(values[1:])), 1, most))
+    if len(values) < 3 or not values[0] > 0:
+        return 1
+    return min(leading_gap(values, len(values) * epsilon(unfolding) * values[0], 100)[0], most)
 
 
 def cp(

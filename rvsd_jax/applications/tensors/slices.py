@@ -1,6 +1,7 @@
 """From a tensor to small operators, and what the decompositions of tensors share."""
 
 import math
+from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -23,7 +24,10 @@ CAUSES = {
     Status.DEGENERATE: (
         "the terms are not unique: two of them are parallel in one mode; try block_terms"
     ),
-    Status.TOO_NOISY: "no clear split into these terms: too much noise, or the wrong rank",
+    Status.TOO_NOISY: (
+        "no clear split into these terms: there is too much noise, the rank is wrong, or a tensor "
+        "taken as symmetric is not"
+    ),
     Status.WRONG_SIZES: "the terms found do not have these ranks",
     Status.NOT_CONVERGED: (
         "the terms grow and cancel, so no best fit of this rank exists; try another rank"
@@ -57,6 +61,7 @@ def to_unit(tensor: Array, mask: Array | None) -> tuple[Array, Array]:
 Groups = tuple[tuple[int, ...], ...]
 
 
+@cache
 def grouping(shape: tuple[int, ...]) -> tuple[Groups, int]:
     """The modes that index rows, columns and slices, and the highest rank that this allows."""
 

@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rvsd_jax.core.discovery.structure import Kind, adjoint
+from rvsd_jax.core.discovery.structure import Kind
+from rvsd_jax.linalg.arrays import dagger
+from rvsd_jax.lowrank.rank import widest_gap
 
 _PASSES = {"orthogonal": 0, "similarity": 12, "congruence": 4, "equivalence": 2}
 _ROUNDING = 1e-13
@@ -26,24 +28,21 @@ def _directions(operators: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The singular values and right singular vectors of all the operators' rows."""
     n = operators.shape[2]
     _, values, vectors = np.linalg.svd(np.linalg.qr(operators.reshape(-1, n), mode="r"))
-    return np.pad(values, (0, n - len(values))), adjoint(vectors)
+    return np.pad(values, (0, n - len(values))), dagger(vectors)
 
 
 def _rank(values: np.ndarray, noisy: bool) -> int:
     """Where the singular values fall to rounding, or if ``noisy`` to a plateau."""
     rank = int(np.sum(values > _ROUNDING * values[0]))
-    drops = values[: rank - 1] / values[1:rank]
-    if noisy and rank > 1:
-        k = int(drops.argmax()) + 1
-        plateau = k + 1 < rank and drops[k] < 3
-        return k if drops[k - 1] > (4 if plateau else 30) else rank
-    return rank
+    k, ratio = widest_gap(values[:rank])
+    plateau = k + 1 < rank and values[k] < 3 * values[k + 1]
+    return int(k) if noisy and ratio > (4 if plateau else 30) else rank
 
 
 def _power(operators: np.ndarray, exponent: float) -> np.ndarray:
     """(Σ B_iᴴ B_i) to a power."""
     values, vectors = _directions(operators)
-    return vectors * np.maximum(values, _ROUNDING * values[0]) ** (2 * exponent) @ adjoint(vectors)
+    return vectors * np.maximum(values, _ROUNDING * values[0]) ** (2 * exponent) @ dagger(vectors)
 
 
 def _similarity_step(operators: np.ndarray) -> np.ndarray:
@@ -52,10 +51,10 @@ def _similarity_step(operators: np.ndarray) -> np.ndarray:
     # The identity keeps the step finite where the least norm is never attained.
     shift = np.eye(n)[None] * 0.05 * np.linalg.norm(operators) / n**0.5
     root = _power(np.concatenate([operators, shift]), 0.5)
-    middle = _power(np.concatenate([adjoint(operators), shift]) @ root, 0.5)
+    middle = _power(np.concatenate([dagger(operators), shift]) @ root, 0.5)
     inverse = np.linalg.inv(root)
     values, vectors = np.linalg.eigh(inverse @ middle @ inverse)
-    return vectors * values**0.4 @ adjoint(vectors)
+    return vectors * values**0.4 @ dagger(vectors)
 
 
 def balance(operators: np.ndarray, kind: Kind, noisy_kernel: bool = False) -> Balanced:
@@ -65,12 +64,12 @@ def balance(operators: np.ndarray, kind: Kind, noisy_kernel: bool = False) -> Ba
     if kind in ("congruence", "equivalence"):
         values, u = _directions(operators)
         dim_u = _rank(values, noisy_kernel)
-        values, v = _directions(adjoint(operators)) if kind == "equivalence" else (values, u)
+        values, v = _directions(dagger(operators)) if kind == "equivalence" else (values, u)
         dim_v = _rank(values, noisy_kernel)
-    basis, rows = u[:, :dim_u], adjoint(v[:, :dim_v])
+    basis, rows = u[:, :dim_u], dagger(v[:, :dim_v])
     current = operators if kind == "orthogonal" else rows @ operators @ basis
     dropped = np.linalg.norm(operators @ u[:, dim_u:]) + np.linalg.norm(
-        adjoint(v[:, dim_v:]) @ operators
+        dagger(v[:, dim_v:]) @ operators
     )
     for _ in range(_PASSES[kind]):
         if kind == "similarity":
@@ -80,7 +79,7 @@ def balance(operators: np.ndarray, kind: Kind, noisy_kernel: bool = False) -> Ba
             left = right = _power(current, -0.25)
         else:
             right = _power(current, -0.5)
-            left = _power(adjoint(current @ right), -0.5)
+            left = _power(dagger(current @ right), -0.5)
         current, basis, rows = left @ current @ right, basis @ right, left @ rows
     return Balanced(
         current, basis, rows, u[:, dim_u:], v[:, dim_v:], float(dropped / np.linalg.norm(operators))

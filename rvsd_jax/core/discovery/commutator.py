@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from rvsd_jax.core.discovery.structure import Kind, adjoint, gaussian
+from rvsd_jax.core.discovery.structure import Kind, gaussian
+from rvsd_jax.linalg.arrays import dagger
 from rvsd_jax.linalg.limits import require_memory
 
 _MAX_STEPS = 400
@@ -33,14 +34,14 @@ class Commutator:
         d = x[: self.dim_u**2].reshape(self.dim_u, self.dim_u)
         if self.kind == "equivalence":
             return d, x[self.dim_u**2 :].reshape(self.dim_v, self.dim_v)
-        return d, self.sign * adjoint(d) if self.kind == "congruence" else d
+        return d, self.sign * dagger(d) if self.kind == "congruence" else d
 
     def flat(self, d: np.ndarray, e: np.ndarray) -> np.ndarray:
         """The vector whose pair is nearest to (D, E)."""
         if self.kind == "equivalence":
             return np.append(d, e)
-        d = (d + (self.sign * adjoint(e) if self.kind == "congruence" else e)) / 2
-        return ((d + self.sign * adjoint(d)) / 2 if self.kind == "orthogonal" else d).ravel()
+        d = (d + (self.sign * dagger(e) if self.kind == "congruence" else e)) / 2
+        return ((d + self.sign * dagger(d)) / 2 if self.kind == "orthogonal" else d).ravel()
 
     def residuals(self, x: np.ndarray) -> np.ndarray:
         """B_i D − E B_i, side by side."""
@@ -48,15 +49,15 @@ class Commutator:
         return (self.tall @ d).reshape(self.wide.shape) - e @ self.wide
 
     def pull_back(self, residuals: np.ndarray) -> np.ndarray:
-        on_d = adjoint(self.tall) @ residuals.reshape(self.tall.shape)
-        return self.flat(on_d, -residuals @ adjoint(self.wide))
+        on_d = dagger(self.tall) @ residuals.reshape(self.tall.shape)
+        return self.flat(on_d, -residuals @ dagger(self.wide))
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         return self.pull_back(self.residuals(x))
 
     def random(self, rng: np.random.Generator, hermitian: bool) -> np.ndarray:
         parts = [gaussian(rng, (n, n), self.dtype) for n in (self.dim_u, self.dim_v)]
-        return self.flat(*(x + adjoint(x) if hermitian else x for x in parts))
+        return self.flat(*(x + dagger(x) if hermitian else x for x in parts))
 
 
 class Spectrum(NamedTuple):

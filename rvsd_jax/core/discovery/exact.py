@@ -12,13 +12,12 @@ from scipy.sparse import csgraph
 from rvsd_jax.core.discovery.matrix_set import MatrixSet
 from rvsd_jax.core.discovery.structure import (
     Structure,
-    adjoint,
     block_sums,
     cut,
     gaussian,
     polar,
-    squares,
 )
+from rvsd_jax.linalg.arrays import abs2, dagger
 
 # Both are relative to matrices of Frobenius norm about 1.
 _COUPLED = 1e-8
@@ -45,14 +44,14 @@ def _eigenspaces(matrices: MatrixSet, rng: np.random.Generator) -> tuple[np.ndar
         if len(shared) == 0:
             break
         other, columns = matrices.random(rng), basis[:, shared]
-        coupled = [adjoint(x @ columns) @ basis for x in (other, other.T.conj())]
+        coupled = [dagger(x @ columns) @ basis for x in (other, other.T.conj())]
         weights = rng.standard_normal((2, labels[-1] + 1))[:, labels] * matrices.n**0.5
         starts = np.diff(labels, prepend=-1) > 0
         for span in (span for span in _spans(labels) if span.stop - span.start > 1):
             first = np.searchsorted(shared, span.start)
             rows = [x[first : first + span.stop - span.start] for x in coupled]
             local = sum(
-                x[:, span] + (x * w) @ adjoint(x) for x, w in zip(rows, weights, strict=True)
+                x[:, span] + (x * w) @ dagger(x) for x, w in zip(rows, weights, strict=True)
             )
             values, rotation = np.linalg.eigh(local)
             basis[:, span] = basis[:, span] @ rotation
@@ -74,7 +73,7 @@ def _align(columns: np.ndarray, coupling: np.ndarray, weights: np.ndarray) -> np
     order, parents = csgraph.breadth_first_order(tree, 0, directed=False)
     turns = np.tile(np.eye(k, dtype=coupling.dtype), (t, 1, 1))
     for child in order[1:]:
-        there, back = tiles[child, :, parents[child]], adjoint(tiles[parents[child], :, child])
+        there, back = tiles[child, :, parents[child]], dagger(tiles[parents[child], :, child])
         turns[child] = polar(max(there, back, key=np.linalg.norm)) @ turns[parents[child]]
     return (columns.reshape(-1, t, k).swapaxes(0, 1) @ turns).swapaxes(0, 1)
 
@@ -90,7 +89,7 @@ def _copies(loops: np.ndarray, rng: np.random.Generator, depth: int) -> Structur
     clifford = (
         products + products.swapaxes(0, 1) - 2 * np.multiply.outer(np.eye(len(units)), np.eye(k))
     )
-    real = units.dtype.kind != "c" and np.allclose(units, -adjoint(units), atol=1e-5)
+    real = units.dtype.kind != "c" and np.allclose(units, -dagger(units), atol=1e-5)
     if len(units) and not (real and np.allclose(clifford, 0, atol=1e-5)):
         return exact_blocks(MatrixSet.of(units), rng, depth + 1) if depth < _ROUNDS else None
     spinners = [np.eye(k), *units[:2], *([units[0] @ units[1]] if len(units) > 1 else [])]
@@ -99,14 +98,14 @@ def _copies(loops: np.ndarray, rng: np.random.Generator, depth: int) -> Structur
         vector = scipy.linalg.null_space(basis.T)[:, 0] if basis.size else np.eye(k)[0]
         basis = np.column_stack([basis, *(unit @ vector for unit in spinners)])
     labels = np.arange(k) // len(spinners)
-    return Structure(basis, adjoint(basis), labels, labels, np.zeros(labels[-1] + 1, int))
+    return Structure(basis, dagger(basis), labels, labels, np.zeros(labels[-1] + 1, int))
 
 
 def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) -> Structure | None:
     """The finest orthogonal blocks, not yet verified; None if the eigenspaces are inconsistent."""
     basis, spaces = _eigenspaces(matrices, rng)
-    coupling = adjoint(basis) @ (matrices.random(rng) @ basis)
-    weights = block_sums(squares(coupling), spaces, spaces)
+    coupling = dagger(basis) @ (matrices.random(rng) @ basis)
+    weights = block_sums(abs2(coupling), spaces, spaces)
     weights += weights.T
     count, groups = csgraph.connected_components(
         scipy.sparse.csr_array(weights > _COUPLED**2), directed=False
@@ -128,15 +127,15 @@ def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) 
             np.tensordot(columns, gaussian(rng, (len(members),), basis.dtype), (1, 0))
             for _ in range(2 * len(others))
         ]
-        loops = [adjoint(a) @ (b @ c) for a, b, c in zip(mixed, others, mixed[::-1], strict=False)]
+        loops = [dagger(a) @ (b @ c) for a, b, c in zip(mixed, others, mixed[::-1], strict=False)]
         inner = _copies(np.array(loops), rng, depth)
         if inner is None:
             return None
         basis[:, indices] = (columns @ inner.basis).reshape(len(basis), -1)
         labels[indices] += np.tile(inner.u_labels, len(members))
         classes += (classes[-1] + 1 + inner.classes).tolist()
-    found = Structure(basis, adjoint(basis), labels, labels, np.array(classes[1:])).ordered()
-    return found._replace(rows=adjoint(found.basis))
+    found = Structure(basis, dagger(basis), labels, labels, np.array(classes[1:])).ordered()
+    return found._replace(rows=dagger(found.basis))
 
 
 def orthogonal_residual(matrices: MatrixSet, found: Structure, rng: np.random.Generator) -> float:

@@ -1,11 +1,12 @@
 """After splitting: polish the bases, then find and align equivalent blocks."""
 
 import numpy as np
-import scipy.sparse.linalg
+import scipy
 
 from rvsd_jax.core.discovery.commutator import Commutator, null_element
 from rvsd_jax.core.discovery.splitting import Part, join, rows_for
-from rvsd_jax.core.discovery.structure import Kind, Structure, adjoint, block_sums, polar, squares
+from rvsd_jax.core.discovery.structure import Kind, Structure, block_sums, polar
+from rvsd_jax.linalg.arrays import abs2, dagger
 
 _STEPS = 8
 
@@ -80,8 +81,8 @@ def classify(
             basis, rows_for(kind, basis, v_basis), u_labels, v_labels, classes, simple=True
         )
     d, e = operator.pair(element)
-    misfit = squares(operator.residuals(element)).reshape(len(e), -1, len(d)).sum(axis=1)
-    sizes = block_sums(squares(d), u_labels, u_labels) + block_sums(squares(e), v_labels, v_labels)
+    misfit = abs2(operator.residuals(element)).reshape(len(e), -1, len(d)).sum(axis=1)
+    sizes = block_sums(abs2(d), u_labels, u_labels) + block_sums(abs2(e), v_labels, v_labels)
     maps = block_sums(misfit, v_labels, u_labels) < threshold**2 * sizes
     for j, k in zip(*np.nonzero(np.tril(maps, -1)), strict=True):
         u, u_first, v, v_first = u_labels == j, u_labels == k, v_labels == j, v_labels == k
@@ -93,7 +94,7 @@ def classify(
             turns = [polar(turns[0])] * 2
         scale = np.linalg.norm(turns[0]) / len(turns[0]) ** 0.5
         if kind == "congruence":
-            copy = adjoint(turns[0]) @ blocks[:, v][:, :, u] @ turns[0]
+            copy = dagger(turns[0]) @ blocks[:, v][:, :, u] @ turns[0]
             scale = (
                 np.linalg.norm(copy) / np.linalg.norm(blocks[:, v_first][:, :, u_first])
             ) ** 0.5

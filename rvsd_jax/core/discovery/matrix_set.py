@@ -7,6 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from rvsd_jax.core.discovery.structure import gaussian
+from rvsd_jax.linalg.checks import require_finite
 from rvsd_jax.linalg.limits import require_memory
 
 _EXACT_RESIDUAL = 2e10  # Multiplications, beyond which the residual is sampled.
@@ -22,9 +23,9 @@ class MatrixSet:
         else:
             parts = np.ascontiguousarray(flat).view(float)
             largest = np.maximum(parts.max(axis=1), -parts.min(axis=1))
-        self.finite = bool(np.isfinite(largest).all())
+        require_finite("the matrices", largest)
         # Squares of entries this far from 1 could leave the range of a float.
-        if self.finite and np.abs(np.log10(np.where(largest > 0, largest, 1))).max() > 100:
+        if np.abs(np.log10(np.where(largest > 0, largest, 1))).max() > 100:
             flat = scipy.sparse.diags_array(1 / np.maximum(largest, 1e-300)) @ flat
         self.flat = flat
         norms = (

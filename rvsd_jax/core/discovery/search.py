@@ -9,7 +9,8 @@ from rvsd_jax.core.discovery.balancing import Balanced, balance
 from rvsd_jax.core.discovery.commutator import RESOLUTION, Commutator, Spectrum, lanczos
 from rvsd_jax.core.discovery.finishing import classify, polish
 from rvsd_jax.core.discovery.splitting import Part, finest_parts, join
-from rvsd_jax.core.discovery.structure import Kind, Structure, adjoint, gaussian
+from rvsd_jax.core.discovery.structure import Kind, Structure, gaussian
+from rvsd_jax.linalg.arrays import dagger
 
 # Singular values are on a scale where their mean square is 1.
 _HIGHEST_FLOOR = 0.45
@@ -98,11 +99,9 @@ def _weightings(operators: np.ndarray, kind: Kind) -> Iterator[np.ndarray]:
 
 
 def _with_adjoints(operators: np.ndarray, kind: Kind) -> np.ndarray:
-    if kind in ("similarity", "equivalence") or np.allclose(
-        operators, adjoint(operators), 0, 1e-14
-    ):
+    if kind in ("similarity", "equivalence") or np.allclose(operators, dagger(operators), 0, 1e-14):
         return operators
-    return np.concatenate([operators, adjoint(operators)])
+    return np.concatenate([operators, dagger(operators)])
 
 
 def _convincing(m: int, kind: Kind, parts: list[Part], residual: float) -> bool:
@@ -144,7 +143,7 @@ def _restore(found: Structure, balanced: Balanced) -> Structure:
     zeros = first + (np.arange(max(counts)) >= min(counts))
     return found._replace(
         basis=np.hstack([balanced.basis @ found.basis, balanced.u_kernel]),
-        rows=np.vstack([found.rows @ balanced.rows, adjoint(balanced.v_kernel)]),
+        rows=np.vstack([found.rows @ balanced.rows, dagger(balanced.v_kernel)]),
         u_labels=np.append(found.u_labels, first + np.arange(counts[0])),
         v_labels=np.append(found.v_labels, first + np.arange(counts[1])),
         classes=np.append(found.classes, zeros),

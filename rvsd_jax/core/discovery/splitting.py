@@ -6,7 +6,8 @@ import numpy as np
 import scipy.linalg
 
 from rvsd_jax.core.discovery.commutator import RESOLUTION, Commutator, null_element
-from rvsd_jax.core.discovery.structure import Kind, adjoint, block_sums, squares
+from rvsd_jax.core.discovery.structure import Kind, block_sums
+from rvsd_jax.linalg.arrays import abs2, dagger
 
 _MOST_CUTS = 12
 _ATTEMPTS = 12
@@ -22,7 +23,7 @@ class Part(NamedTuple):
 
 def rows_for(kind: Kind, basis: np.ndarray, v_basis: np.ndarray) -> np.ndarray:
     """What multiplies the operators on the left, when ``basis`` does on the right."""
-    return adjoint(basis) if kind in ("orthogonal", "congruence") else np.linalg.inv(v_basis)
+    return dagger(basis) if kind in ("orthogonal", "congruence") else np.linalg.inv(v_basis)
 
 
 def join(parts: list[Part]) -> tuple[np.ndarray, ...]:
@@ -91,7 +92,7 @@ def split_once(
         kind != "orthogonal" and max(map(np.linalg.cond, (basis, v_basis))) > _WORST_CONDITION
     ):
         return []
-    energy = squares(rows_for(kind, basis, v_basis) @ operators @ basis).sum(axis=0)
+    energy = abs2(rows_for(kind, basis, v_basis) @ operators @ basis).sum(axis=0)
     widths = np.bincount(u_labels) + np.bincount(v_labels)
     groups = _merge(block_sums(energy, v_labels, u_labels), widths, threshold)
     return [gather(group) for group in groups] if len(groups) > 1 else []

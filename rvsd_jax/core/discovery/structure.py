@@ -39,11 +39,6 @@ class Structure(NamedTuple):
         )
 
 
-def adjoint(a: np.ndarray) -> np.ndarray:
-    """The conjugate transpose of the last two axes."""
-    return a.swapaxes(-1, -2).conj()
-
-
 def gaussian(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
     """Gaussian entries, complex if the dtype is."""
     x = rng.standard_normal(shape)
@@ -54,11 +49,6 @@ def polar(a: np.ndarray) -> np.ndarray:
     """The nearest unitary matrix."""
     u, _, vh = np.linalg.svd(a)
     return u @ vh
-
-
-def squares(a: np.ndarray) -> np.ndarray:
-    """|a|²."""
-    return a.real**2 + a.imag**2 if np.iscomplexobj(a) else a * a
 
 
 def block_sums(a: np.ndarray, row_labels: np.ndarray, column_labels: np.ndarray) -> np.ndarray:

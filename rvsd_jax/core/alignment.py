@@ -5,14 +5,14 @@ twice the squared off-block part of the operators in those bases. Minimising it 
 takes the place of computing s separate null vectors, in O(m n²) memory.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rvsd_jax.core.adjoint import AdjointOperator
-from rvsd_jax.core.coupling import QuickCoupling, eliminate, substitute
+from rvsd_jax.core.coupling import Coupling, QuickCoupling, couple, eliminate, substitute
 from rvsd_jax.core.eigen_split import Split, arrange, lift
 from rvsd_jax.core.element import image_clusters, rough_clusters
 from rvsd_jax.core.options import Sizes
@@ -32,9 +32,10 @@ from rvsd_jax.linalg.arrays import (
 )
 from rvsd_jax.linalg.factors import inverse, off_label, orient, orthonormalize
 from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
-from rvsd_jax.linalg.minimize import as_minimizer, descend
+from rvsd_jax.linalg.minimize import Minimum, as_minimizer, descend
 
-_MAX_STEPS = 60
+_STEPS = 10
+_ROUNDS = 8
 _MAX_INNER_STEPS = 1000
 _NARROW = 1e-4  # An eigenvalue below this needs the working precision.
 
@@ -144,6 +145,44 @@ def _floor(full: Array, u_labels: Array, v_labels: Array, numbers: Array) -> Arr
     return jnp.sqrt(2 * jnp.max(lost / kept))
 
 
+def _align(
+    stack: Array,
+    start: Bases,
+    u_labels: Array,
+    v_labels: Array,
+    count: int,
+    sizes: Sizes | None,
+    precision: float,
+) -> tuple[OffBlock, Bases, Array, Array]:
+    """The problem, its minimiser, the gap, and whether the descent converged.
+
+    Steps keep the Gauss–Newton matrix of their start, and renew it if they are slow.
+    """
+    tiling = make_tiling(u_labels, v_labels, count, sizes)
+    members = u_labels[None, :] == jnp.arange(count)[:, None]
+
+    def problem(exact: Coupling, gap: Array) -> OffBlock:
+        coupling = QuickCoupling.of(exact, tiling)._replace(rough=gap**2 > _NARROW)
+        return OffBlock(stack, u_labels, v_labels, coupling)
+
+    def run(
+        state: tuple[Minimum, Coupling, Array, Array],
+    ) -> tuple[Minimum, Coupling, Array, Array]:
+        point = state[0].point
+        exact = couple(on_blocks(_transform(stack, point), u_labels, v_labels))
+        gap = block_gap(QuickCoupling.of(exact, tiling), members)
+        return descend(problem(exact, gap), point, _STEPS, precision), exact, gap, state[3] + 1
+
+    zero, no = jnp.zeros((), stack.real.dtype), jnp.asarray(False)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(couple, stack))
+    found, exact, gap, _ = lax.while_loop(
+        lambda state: state[0].interrupted & (state[3] < _ROUNDS),
+        run,
+        (Minimum(start, no, zero, ~no), blank, zero, jnp.int32(0)),
+    )
+    return problem(exact, gap), found.point, gap, found.converged
+
+
 def split_large(
     operator: AdjointOperator, count: int, sizes: Sizes | None, precision: float, key: Array | None
 ) -> tuple[Split, Margins]:
@@ -163,13 +202,10 @@ def split_large(
     basis = basis[:, jnp.argsort(slots[clusters.labels])]
     dual = orthonormalize(dagger(rows[jnp.argsort(slots[v_found])]), v_labels).basis
 
-    blocks = on_blocks(_transform(stack, (basis, dual)), u_labels, v_labels)
-    coupling = QuickCoupling.of_blocks(blocks, make_tiling(u_labels, v_labels, count, sizes))
-    gap = block_gap(coupling, u_labels[None, :] == numbers)
-    problem = OffBlock(
-        operator.stack, u_labels, v_labels, coupling._replace(rough=gap**2 > _NARROW)
+    fixed, point, gap, converged = _align(
+        stack, (basis, dual), u_labels, v_labels, count, sizes, precision
     )
-    point, converged, _ = descend(problem, (basis, dual), _MAX_STEPS, precision)
+    problem = replace(fixed, stack=operator.stack)
     floor = _floor(_transform(stack, point), u_labels, v_labels, numbers)
     basis, dual = as_minimizer(problem, point)
     u_basis, v_basis = lift(operator.frame, basis, inverse(dagger(dual)))

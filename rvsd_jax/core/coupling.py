@@ -68,8 +68,9 @@ class QuickCoupling(NamedTuple):
     tiles: tuple[Array, Array] | None = None
 
     @staticmethod
-    def of_blocks(blocks: Array, tiling: Tiling | None) -> "QuickCoupling":
-        exact, single = couple(blocks), single_precision(blocks)
+    def of(exact: Coupling, tiling: Tiling | None) -> "QuickCoupling":
+        """For the coupling of block-diagonal operators."""
+        single = single_precision(exact.left)
         if tiling is None:
             return QuickCoupling(exact, jnp.asarray(True))
         tiles = tiling.pack(exact.left).astype(single), tiling.pack(exact.right).astype(single)

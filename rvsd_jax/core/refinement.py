@@ -72,7 +72,7 @@ def _attempt(
     start, margins = find(plan, problem, AdjointOperator(*white), key, evenness)
     model = _model(problem.data, start)
     point = model.normalize(Factors(start.blocks, start.u_dual))
-    point, converged, loss = descend(model, point, _MAX_STEPS, plan.precision)
+    point, converged, loss, _ = descend(model, point, _MAX_STEPS, plan.precision)
     # Starts may differ in their block sizes: compare them by Akaike's criterion.
     entries = jnp.sum(start.v_labels[:, None] == start.u_labels[None, :], dtype=loss.dtype)
     score = jnp.log(loss + 1e4 * epsilon(loss) ** 2) + 4 * entries / (plan.dim_u * plan.dim_v)

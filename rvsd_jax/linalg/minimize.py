@@ -38,6 +38,8 @@ class Minimum(NamedTuple):
     point: Any
     converged: Array
     loss: Array
+    interrupted: Array
+    """Whether it ran out of steps."""
 
 
 class _State(NamedTuple):
@@ -111,7 +113,9 @@ def descend(problem: LeastSquares, start: Any, max_steps: int, precision: float)
     # Under heavy noise the last digits come slowly, long after they have stopped mattering.
     close = (state.damping < 1) & (state.length < 0.03 * jnp.sqrt(2 * state.loss))
     point = select(state.converged, state.trial, state.best)
-    return Minimum(point, state.converged | close, state.loss)
+    return Minimum(
+        point, state.converged | close, state.loss, ~state.converged & (state.steps == max_steps)
+    )
 
 
 @jax.custom_jvp

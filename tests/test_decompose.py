@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import rvsd_jax as rv
 from rvsd_jax.core.options import Method
-from tests.truth import Truth, error, noisy, normal, plant, relative, worst
+from tests.truth import Truth, conditioned, error, noisy, normal, plant, relative, worst
 
 METHODS = get_args(Method)
 RECTANGULAR = ((3, 4), (1, 1), (3, 2))
@@ -120,6 +120,18 @@ def test_failures_name_their_cause(method):
         for a, b in zip(normal(rng, 5, 2, 2), normal(rng, 5, 3, 3), strict=True)
     ]
     assert status(np.array(twins)) == rv.Status.DEGENERATE
+
+
+def test_large_problems_from_a_poor_start_and_their_failures():
+    for seed in range(5, 12):
+        truth = plant(seed, (5, 15, 20), m=3, kappa=1e4)
+        assert error(rv.decompose(truth.operators, 3, method="spectral"), truth) < 1e-6
+        rng = np.random.default_rng(seed)
+        twins = [scipy.linalg.block_diag(a, a, normal(rng, 20, 20)) for a in normal(rng, 3, 10, 10)]
+        twins = conditioned(rng, 40, 10) @ twins @ conditioned(rng, 40, 10)
+        assert failure(twins, 3, method="spectral") == rv.Status.DEGENERATE
+    drowned = plant(0, (5, 15, 20), m=3, noise=0.3).operators
+    assert failure(drowned, 3, method="spectral") == rv.Status.TOO_NOISY
 
 
 def test_wrong_sizes_are_reported():

@@ -41,6 +41,7 @@ _NARROW = 1e-4  # An eigenvalue below this needs the working precision.
 
 Bases = tuple[Array, Array]
 """A basis of U, and the dual of a basis of V, both as columns."""
+_Round = tuple[Minimum, Coupling, Array, Array]
 
 
 def _transform(stack: Array, point: Bases) -> Array:
@@ -165,18 +166,21 @@ def _align(
         coupling = QuickCoupling.of(exact, tiling)._replace(rough=gap**2 > _NARROW)
         return OffBlock(stack, u_labels, v_labels, coupling)
 
-    def run(
-        state: tuple[Minimum, Coupling, Array, Array],
-    ) -> tuple[Minimum, Coupling, Array, Array]:
+    def run(state: _Round) -> _Round:
         point = state[0].point
         exact = couple(on_blocks(_transform(stack, point), u_labels, v_labels))
         gap = block_gap(QuickCoupling.of(exact, tiling), members)
         return descend(problem(exact, gap), point, _STEPS, precision), exact, gap, state[3] + 1
 
+    def again(state: _Round) -> Array:
+        found, _, gap, number = state
+        # The error of the rough start can pass for a narrow gap where there is none.
+        return (found.interrupted & (number < _ROUNDS)) | ((number == 1) & (gap**2 < _NARROW))
+
     zero, no = jnp.zeros((), stack.real.dtype), jnp.asarray(False)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(couple, stack))
     found, exact, gap, _ = lax.while_loop(
-        lambda state: state[0].interrupted & (state[3] < _ROUNDS),
+        again,
         run,
         (Minimum(start, no, zero, ~no), blank, zero, jnp.int32(0)),
     )

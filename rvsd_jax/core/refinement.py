@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.block_model import BlockModel, Factors
-from rvsd_jax.core.options import SMALL
 from rvsd_jax.core.problem import Plan, Problem
 from rvsd_jax.core.report import TRUSTED, Fit
 from rvsd_jax.core.status import Margins
@@ -80,7 +79,7 @@ def _attempt(
 
 
 def _passes(plan: Plan) -> tuple[int, ...]:
-    return _PASSES if plan.dim_u <= SMALL and plan.num_blocks > 1 else _PASSES[:1]
+    return _PASSES if not plan.one_element and plan.num_blocks > 1 else _PASSES[:1]
 
 
 def _model(data: Array, start: Fit) -> BlockModel:

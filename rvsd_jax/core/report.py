@@ -82,6 +82,9 @@ def _verdict(plan: Plan, problem: Problem, fit: Fit, margins: Margins) -> tuple[
     unclear = (ratio > 0.1) | (uncertainty >= TRUSTED)
     fits = fit.residual < 0.01
     crowded = (gap < vanishing) & (unclear | ~fits) | unclear & fits & (gap < _NARROW_GAP)
+    if plan.one_element:  # The gap is that of the blocks found: it means little unless they fit.
+        uncertainty = jnp.where(crowded, jnp.maximum(uncertainty, TRUSTED), uncertainty)
+        crowded &= fit.residual < 0.05
     if plan.num_blocks == 1:  # The identity is null whatever the noise, so the floor says nothing.
         crowded = gap < _ONE_BLOCK_GAP
     return uncertainty, first_failure(

@@ -145,6 +145,7 @@ def test_wrong_sizes_are_reported():
         ((4, 4), {"num_blocks": 2}, "shape"),
         ((3, 4, 4), {"num_blocks": 5}, "do not fit"),
         ((3, 4, 4), {"num_blocks": 2.0}, "plain integer"),
+        ((3, 4, 4), {"num_blocks": (2, 2)}, "as dims="),
         ((3, 4, 4), {"dims": (3, 3)}, "add up"),
         ((3, 4, 4), {"dims": (2, 2), "num_blocks": 3}, "dims lists 2"),
         ((3, 4, 4), {"num_blocks": 2, "method": "best"}, "method must be"),

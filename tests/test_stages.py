@@ -87,3 +87,12 @@ def test_planted_has_the_stated_noise_and_blocks():
         assert relative(v @ v.T @ truth.clean @ u, truth.clean @ u) < 1e-12
     with pytest.raises(ValueError, match="kappa"):
         rv.planted(jax.random.key(0), DIMS, kappa=0.5)
+
+
+def test_an_integer_seeds_a_key_and_a_stack_lists_bases():
+    seeded, keyed = (rv.planted(key, (2, 2)) for key in (3, jax.random.key(3)))
+    np.testing.assert_array_equal(seeded.operators, keyed.operators)
+    found = rv.decompose(seeded.operators, 2, method="published", key=3)
+    assert rv.match_blocks(found, np.stack(keyed.u_subspaces())).distances.max() < 1e-12
+    with pytest.raises(ValueError, match="list or stack"):
+        rv.match_blocks(found, keyed.u_basis)

@@ -32,7 +32,7 @@ def best_threads(function: Callable[..., Any], *args: Any, budget: float = 1.5) 
     with threadpool_limits(1):
         alone = seconds(function, *args, budget=budget)
     # A peer this slow is not run twice.
-    return alone if alone > 5 else min(alone, seconds(function, *args, budget=budget))
+    return alone if alone > 30 else min(alone, seconds(function, *args, budget=budget))
 
 
 def run_python(folder: str, *arguments: str) -> tuple[float, float]:

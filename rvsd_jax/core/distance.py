@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -102,13 +102,15 @@ class Matching(NamedTuple):
     """The squared chordal distance of each matched pair."""
 
 
-def _grouped(blocks: HasBlocks | Sequence[ArrayLike], side: str) -> tuple[Array, Array, int]:
-    if not isinstance(blocks, Sequence):
+def _grouped(blocks: Any, side: str) -> tuple[Array, Array, int]:
+    if hasattr(blocks, "num_blocks"):
         return (
             getattr(blocks, f"{side}_basis"),
             getattr(blocks, f"{side}_labels"),
             blocks.num_blocks,
         )
+    if not isinstance(blocks, Sequence) and getattr(blocks, "ndim", 0) != 3:
+        raise ValueError("blocks must be a list or stack of bases, or a decomposition")
     columns, labels = _joined([as_inexact(basis, "a basis") for basis in blocks])
     return columns, labels, len(blocks)
 

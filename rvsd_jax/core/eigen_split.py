@@ -10,7 +10,7 @@ from jax import Array, lax
 from rvsd_jax.core.null_space import NullSpace
 from rvsd_jax.core.options import Dims, Sizes, block_sizes, size_labels
 from rvsd_jax.core.whitening import Frame
-from rvsd_jax.linalg.arrays import einsum, matmul, probe
+from rvsd_jax.linalg.arrays import as_key, einsum, matmul, probe
 from rvsd_jax.linalg.factors import orthonormalize, simple_eigenvectors
 from rvsd_jax.linalg.invariant import dominant_projector
 
@@ -34,9 +34,8 @@ class Split:
 
 def standard_normal(key: Array | None, shape: tuple[int, ...], like: Array) -> Array:
     """Gaussian entries, complex if ``like`` is, and the same in single and double precision."""
-    key = jax.random.key(0) if key is None else key
     dtype = jnp.complex64 if jnp.iscomplexobj(like) else jnp.float32
-    return jax.random.normal(key, shape, dtype).astype(like.dtype)
+    return jax.random.normal(as_key(key), shape, dtype).astype(like.dtype)
 
 
 def random_element(space: NullSpace, key: Array | None) -> Array:

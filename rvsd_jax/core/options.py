@@ -32,6 +32,8 @@ def check_operators(operators: Any) -> Array:
 
 def check_count(num_blocks: Any, dim_u: int, dim_v: int) -> int:
     """Require a number of blocks that the spaces can hold."""
+    if isinstance(num_blocks, list | tuple):
+        raise ValueError(f"num_blocks is a count; pass block sizes as dims={num_blocks}")
     count = positive_integer("num_blocks", num_blocks)
     if count > min(dim_u, dim_v):
         raise ValueError(

@@ -22,7 +22,7 @@ from rvsd_jax.core.whitening import (
     times,
     whiten_repeatedly,
 )
-from rvsd_jax.linalg.arrays import cross, dagger, epsilon, inner, matmul, safe_sqrt, select
+from rvsd_jax.linalg.arrays import as_key, cross, dagger, epsilon, inner, matmul, safe_sqrt, select
 from rvsd_jax.linalg.batching import anywhere, chunked
 from rvsd_jax.linalg.factors import left_inverse, on_label, orient
 from rvsd_jax.linalg.minimize import as_minimizer, descend
@@ -64,7 +64,7 @@ def _attempt(
 ) -> tuple[_Best, Margins]:
     """Descend from one algebraic start."""
     if len(_passes(plan)) > 1:
-        first = jax.random.key(0) if key is None else key
+        first = as_key(key)
         key = lax.cond(number == 0, lambda: first, lambda: jax.random.fold_in(first, number))
     white = whiten_repeatedly(problem.stack, jnp.asarray(_passes(plan))[number])
     evenness = jnp.asarray(_EVENNESS, problem.scale.dtype)[number] if plan.sizes is None else 0.0

@@ -121,9 +121,17 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def as_key(key: Any) -> Array:
+    """A JAX key, from a key or an integer seed. None stands for the seed 0."""
+    key = 0 if key is None else key
+    is_seed = jnp.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer)
+    return jax.random.key(key) if is_seed else key
+
+
 def generator(key: Array | None) -> np.random.Generator:
-    """A NumPy generator seeded by a JAX key. None stands for ``jax.random.key(0)``."""
-    return np.random.default_rng([0, 0] if key is None else np.asarray(jax.random.key_data(key)))
+    """A NumPy generator with the seed of ``as_key``. None needs nothing compiled."""
+    seed = [0, 0] if key is None else np.asarray(jax.random.key_data(as_key(key)))
+    return np.random.default_rng(seed)
 
 
 def probe(shape: tuple[int, ...], dtype: Any, stream: int = 0) -> Array:

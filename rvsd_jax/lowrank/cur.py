@@ -14,6 +14,7 @@ from jax.experimental import sparse
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import (
     abs2,
+    as_key,
     cross,
     dagger,
     epsilon,
@@ -118,7 +119,7 @@ def _cur(
     fixed = lax.stop_gradient(a)
     largest = jnp.max(jnp.abs(fixed.data if a.is_dense else fixed.data.data), initial=0)
     unit = Map(fixed.data * safe_divide(jnp.ones_like(largest), largest))
-    rows, columns = _choose(unit, rank, counts, method, jax.random.key(0) if key is None else key)
+    rows, columns = _choose(unit, rank, counts, method, as_key(key))
     c, r = _take(a, columns), dagger(_take(a.adjoint, rows))
     if core == "optimal":
         u = matmul(_pseudo_inverse(c), a(_pseudo_inverse(r)))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import abs2, dagger, is_traced, matmul, poisoned, probe
+from rvsd_jax.linalg.arrays import abs2, as_key, dagger, is_traced, matmul, poisoned, probe
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.threads import with_serial_blas
@@ -63,7 +63,11 @@ def _svd(a: Map, rank: int, exact: bool, tol: float, max_steps: int, key: Array 
         residual = 0 * values[0]
     else:
         shape = a.shape[1], krylov.block_width(rank)
-        start = probe(shape, a.dtype, 7) if key is None else jax.random.normal(key, shape, a.dtype)
+        start = (
+            probe(shape, a.dtype, 7)
+            if key is None
+            else jax.random.normal(as_key(key), shape, a.dtype)
+        )
         values, vectors, residual = krylov.right_vectors(a, rank, start, tol, max_steps)
     scale = jnp.where(values[0] > 0, values[0], 1)
     v, squares = vectors[:, :rank], (values / scale) ** 2

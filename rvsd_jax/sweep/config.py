@@ -112,9 +112,12 @@ def read_config(source: str | PathLike[str] | Mapping[str, Any]) -> Config:
     """A config from a TOML file, or from a mapping with the same keys."""
     if not isinstance(source, Mapping):
         try:
-            source = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
+            table = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
         except ValueError as error:
             raise ValueError(f"{source} is not TOML in UTF-8: {error}") from None
+        if not table:
+            raise ValueError(f"{source} is empty; `rvsd config` writes one to start from")
+        source = table
     if source.get("format", FORMAT) != FORMAT:
         raise ValueError(f"format is {source['format']!r}, and this release reads format {FORMAT}")
     require_known("key", source, (x.name for x in fields(Config)))

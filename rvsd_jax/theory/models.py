@@ -14,7 +14,7 @@ from jax.typing import ArrayLike
 from rvsd_jax.core.options import Dims, Sizes, block_sizes, check_operators, size_labels
 from rvsd_jax.core.result import Blocks
 from rvsd_jax.core.uncertainty import first_order_error
-from rvsd_jax.linalg.arrays import dagger, inner, is_traced, matmul
+from rvsd_jax.linalg.arrays import as_key, dagger, inner, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.factors import inverse, orthonormal
 from rvsd_jax.linalg.limits import require_memory
@@ -156,7 +156,7 @@ def gaussians(key: Array, shapes: Sequence[tuple[int, ...]], dtype: Any) -> list
     """Several Gaussian arrays from one draw, the same in single and double precision."""
     ends = np.cumsum([np.prod(shape) for shape in shapes])
     single = jnp.complex64 if jnp.issubdtype(dtype, jnp.complexfloating) else jnp.float32
-    parts = jnp.split(jax.random.normal(key, (ends[-1],), single).astype(dtype), ends[:-1])
+    parts = jnp.split(jax.random.normal(as_key(key), (ends[-1],), single).astype(dtype), ends[:-1])
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
@@ -197,7 +197,7 @@ def _planted(
         # Each column's place within its block picks what it copies.
         in_u, in_v = (np.arange(len(x)) - np.searchsorted(x, x) for x in size_labels(sizes))
         shift = jnp.asarray(smoothing, blocks.real.dtype)
-        extra = gaussians(jax.random.fold_in(key, 1), [blocks.shape, u.shape], dtype)
+        extra = gaussians(jax.random.fold_in(as_key(key), 1), [blocks.shape, u.shape], dtype)
         if hardness == "isomorphic":
             blocks = blocks[:, in_v][:, :, in_u] + shift * extra[0]
         else:

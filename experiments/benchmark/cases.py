@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import tensorly
@@ -16,7 +15,7 @@ from rvsd_jax.applications import examples
 
 Function = Callable[[Any], Any]
 NOISE = 1e-4
-KEY = jax.random.key(31)
+KEY: Any = 31
 
 
 class Case(NamedTuple):

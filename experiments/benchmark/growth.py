@@ -1,5 +1,6 @@
 """How time and memory grow when a size is multiplied by ten, beside what docs/limits.md says."""
 
+import tracemalloc
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,11 +9,11 @@ import jax
 import numpy as np
 
 import rvsd_jax as rv
-from experiments.benchmark.timing import compiled, header, peak_megabytes, row, seconds
+from experiments.benchmark.timing import compiled, header, row, seconds
 from experiments.problems import symmetric_blocks, with_spectrum
 from rvsd_jax.applications import examples
 
-KEY = jax.random.key(5)
+KEY: Any = 5
 
 
 def operators(n: int, m: int) -> jax.Array:
@@ -36,9 +37,11 @@ def on_device(function: Callable[[Any], Any], x: Any) -> tuple[float, float]:
 
 
 def on_host(function: Callable[[Any], Any], x: Any) -> tuple[float, float]:
-    with peak_megabytes() as memory:
-        function(x)
-    return seconds(function, x), memory[0] + x.nbytes / 1e6
+    tracemalloc.start()  # NumPy reports its arrays to it.
+    function(x)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return seconds(function, x), (peak + x.nbytes) / 1e6
 
 
 def main() -> None:

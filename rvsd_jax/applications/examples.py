@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from rvsd_jax.applications.mixtures.moments import Components
-from rvsd_jax.linalg.arrays import einsum, matmul
+from rvsd_jax.linalg.arrays import as_key, einsum, matmul
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import orthonormal
 from rvsd_jax.linalg.limits import require_memory
@@ -45,7 +45,7 @@ def mixture_samples(
     require_known("family", [model], ("spherical", "zero_mean", "low_rank"))
     require_memory(4 * samples * n * positive_integer("s", count), dtype, "these samples")
     width = {"spherical": n, "zero_mean": n + 2, "low_rank": max(1, n // count)}[model]
-    first, second = jax.random.split(key)
+    first, second = jax.random.split(as_key(key))
     shapes = [(count,), (count,), (count, n), (count, n, width), (samples, width)]
     logits, sizes, means, roots, draws = gaussians(first, shapes, dtype)
     if model == "spherical":

@@ -124,7 +124,7 @@ def thresholded_clustering(points: np.ndarray, count: int) -> np.ndarray:
     unit = points / np.linalg.norm(points, axis=1, keepdims=True)
     graph = kneighbors_graph(np.vstack([unit, -unit]), 10).tocsc()[: len(unit)]
     graph = graph[:, : len(unit)] + graph[:, len(unit) :]
-    options = {"eigen_solver": "lobpcg", "eigen_tol": 1e-3, "random_state": 0}
+    options = {"eigen_solver": "lobpcg", "eigen_tol": 1e-6, "random_state": 0}
     with warnings.catch_warnings(action="ignore"):  # Clean clusters leave the graph disconnected.
         return spectral_clustering(graph + graph.T, n_clusters=count, **options)
 

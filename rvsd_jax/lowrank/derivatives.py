@@ -36,7 +36,7 @@ def moving_subspace(
                 across(across(b)) * (weights > 0),
                 lambda r: across(r) * weights,
                 _MAX_STEPS,
-                tol / 100,
+                tol / 1e4,
             )
         beside, gaps = cross(rest, b), top - values[rank:, None]
         beyond = across(b) - matmul(rest, beside)

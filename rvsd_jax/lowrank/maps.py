@@ -77,7 +77,9 @@ class Map:
 
     def _backward(self, y: Array) -> Array:
         if self.is_dense:
-            return dagger(matmul(lax.optimization_barrier(dagger(y)), self.data))
+            # Folded into the product, either transpose halves its speed on a CPU (JAX 0.10).
+            rows = matmul(lax.optimization_barrier(dagger(y)), self.data)
+            return dagger(lax.optimization_barrier(rows))
         if self.free is None:
             return (self.data.T @ y.conj()).conj()
         if self.free.rmatmul is not None:

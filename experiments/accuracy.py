@@ -7,10 +7,10 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
-from sklearn.mixture import GaussianMixture
 
 import rvsd_jax as rv
 from experiments.benchmark.applications import collinear_tensor
+from experiments.benchmark.baselines import sklearn_mixture
 from experiments.benchmark.timing import header, row
 from experiments.problems import symmetric_blocks
 from rvsd_jax.applications.examples import mixture_samples
@@ -146,7 +146,7 @@ def applications() -> None:
         for seed, (n, count) in enumerate([(10, 3), (12, 4), (14, 5)] * 2 + [(20, 8)]):
             x = np.asarray(mixture_samples(jax.random.key(seed), family, n, count, 10**5, float)[0])
             kind = "spherical" if family == "spherical" else "full"
-            peer = GaussianMixture(count, covariance_type=kind, n_init=10, random_state=0).fit(x)
+            peer = sklearn_mixture(x, count, kind)
             found = rv.gaussian_mixture(x, count, model=family)
             reached.append(found.log_likelihood >= peer.score(x) - 1e-5)
         row(f"mixture, {family}: reaches 10 restarts of EM", len(reached), percent(reached))

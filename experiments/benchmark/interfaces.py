@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from experiments.benchmark.cases import Case, cases
+from experiments.benchmark.commands import timed
 from experiments.benchmark.timing import (
     Compiled,
     best_threads,
@@ -39,7 +40,7 @@ def _command(case: Case, peer: partial) -> float:
     with tempfile.TemporaryDirectory() as folder:
         np.save(Path(folder, "x.npy"), case.data)
         name, *options = case.command.split()
-        ours = [run_python(folder, "-m", "rvsd_jax", name, "x.npy", *options)[0] for _ in range(3)]
+        ours = [timed(folder, name, "x.npy", *options)[0] for _ in range(3)]
         script = (
             "import numpy; from experiments.benchmark import baselines; "
             f"baselines.{peer.func.__name__}(numpy.load('x.npy'), **{peer.keywords})"
@@ -48,8 +49,8 @@ def _command(case: Case, peer: partial) -> float:
 
 
 def measure(case: Case) -> list[Any]:
-    timed = {peer: best_threads(peer, case.data, budget=_BUDGET) for peer in case.peers}
-    peer = min(timed, key=timed.__getitem__)
+    peers = {peer: best_threads(peer, case.data, budget=_BUDGET) for peer in case.peers}
+    peer = min(peers, key=peers.__getitem__)
     x, size = jnp.asarray(case.data), 32 if case.data.size < 10**4 else 2
     batch, traced = jnp.stack([x] * size), case.traced or case.function
 
@@ -59,16 +60,16 @@ def measure(case: Case) -> list[Any]:
     programs = [compiled(traced, x), compiled(jax.vmap(traced), batch)]
     times.append(seconds(programs[0].call, x, budget=_BUDGET))
     times.append(seconds(programs[1].call, batch, budget=_BUDGET) / size)
-    ratios = [timed[peer] / t for t in times] + ["", ""]
+    ratios = [peers[peer] / t for t in times] + ["", ""]
     if case.smooth:
         gradient, errors[2] = _gradient(case, x)
         programs.append(gradient)
-        ratios[3] = 2 * timed[peer] / seconds(gradient.call, x, budget=_BUDGET)
+        ratios[3] = 2 * peers[peer] / seconds(gradient.call, x, budget=_BUDGET)
     if case.command:
         ratios[4] = _command(case, peer)
     name = f"{peer.func.__name__} {peer.keywords.get('solver', '')}".strip()
     costs = (" / ".join(show(getattr(p, x), 2) for p in programs) for x in ("seconds", "megabytes"))
-    return [case.name, name, 1e3 * timed[peer], *ratios, *errors, *costs]
+    return [case.name, name, 1e3 * peers[peer], *ratios, *errors, *costs]
 
 
 def main(only: str = "") -> None:

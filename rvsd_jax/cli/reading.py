@@ -18,7 +18,7 @@ from rvsd_jax.text import require_known
 Shape = tuple[int, ...]
 ARRAY_SUFFIXES = (".npy", ".npz", ".mat")
 _WORKING_COPIES = 12  # A decomposition holds about this many float64 copies of its input.
-_MAPPED_FROM = 2**28
+_MAPPED_FROM = 2**26
 _MATLAB_TEXT = ("char", "struct", "object", "function", "opaque")
 
 

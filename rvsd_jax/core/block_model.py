@@ -84,8 +84,8 @@ class _Normal(NamedTuple):
         change += matmul(x.blocks.reshape(self.blocks.shape), self.rows).ravel()
         change -= matmul(matmul(change.reshape(self.right.shape), self.right_h), self.right).ravel()
         image = matmul(self.gram, change.reshape(self.right.shape)).reshape(len(self.blocks), -1)
-        on_blocks = matmul(image, self.rows_h).ravel() * self.inside
-        product = Factors(on_blocks, matmul(self.blocks_h, image).ravel())
+        inside = matmul(image, self.rows_h).ravel() * self.inside
+        product = Factors(inside, matmul(self.blocks_h, image).ravel())
         return add_scaled(product, shift.astype(image.real.dtype) + 10 * epsilon(image), x)
 
     def solve(self, b: Factors, damping: Array, rtol: Array, limit: Array) -> Factors:

@@ -158,10 +158,10 @@ def _cp(
             (Status.DEGENERATE, _is_unique(factors) & ((status != Status.DEGENERATE) | inexact)),
             (Status.NOT_CONVERGED, inner(factors[0], factors[0]) < LARGEST_WEIGHTS),
         )
-    free = model.misfit(factors)
-    weights, factors = canonical(factors, symmetric)
-    misfit = model.misfit([factors[0] * weights[None], *factors[1:]])
+    weights, units = canonical(factors, symmetric)
+    misfit = model.misfit([units[0] * weights[None], *units[1:]])
     if symmetric:
+        free = model.misfit(factors)
         agree = inner(misfit, misfit) < 4 * inner(free, free) + 1e-4
         status = either_failure(status, first_failure((Status.TOO_NOISY, agree)))
     early = first_failure(
@@ -170,7 +170,7 @@ def _cp(
         (Status.RANK_DEFICIENT, full),
     )
     status = either_failure(early, status)
-    return CP(weights * norm, factors, safe_sqrt(inner(misfit, misfit)), status)
+    return CP(weights * norm, units, safe_sqrt(inner(misfit, misfit)), status)
 
 
 def choose_rank(tensor: Array, mask: Array | None) -> int:

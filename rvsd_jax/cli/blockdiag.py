@@ -2,7 +2,6 @@
 
 import argparse
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,20 +12,6 @@ from rvsd_jax.applications.block_diagonal import block_diagonalize
 from rvsd_jax.cli import reading, writing
 
 _MOST_DRAWN = 4e10  # Multiplications; beyond them the picture shows random combinations.
-
-
-def _read(path: Path, args: argparse.Namespace) -> list[Any]:
-    if path.suffix.lower() in reading.ARRAY_SUFFIXES:
-        file = reading.ArrayFile(path)
-        names = [args.variable] if args.variable else list(file.shapes)
-        if len(names) > 1 or names[0] in file.cells or len(file.shapes.get(names[0], ())) != 2:
-            return list(reading.read_operators(file, args.variable, args.axis))
-    matrix = reading.read_matrix(path, args.variable).values
-    if matrix.shape[0] != matrix.shape[1]:
-        raise ValueError(
-            f"{path} holds {matrix.shape[0]} x {matrix.shape[1]} numbers, not a square"
-        )
-    return [matrix]
 
 
 def _for_drawing(matrices: list[Any]) -> np.ndarray:
@@ -40,7 +25,7 @@ def _for_drawing(matrices: list[Any]) -> np.ndarray:
 
 def run(args: argparse.Namespace) -> None:
     writing.check_outputs(args, args.files)
-    matrices = [matrix for path in args.files for matrix in _read(path, args)]
+    matrices = reading.read_square_matrices(args)
     key = jax.random.key(args.seed) if args.seed else None
     result = block_diagonalize(matrices, args.kind, sizes=args.sizes, tol=args.tol, key=key)
     basis, labels, classes = map(np.asarray, (result.basis, result.labels, result.classes))

@@ -215,3 +215,22 @@ def read_rows(args: argparse.Namespace, large: bool = False) -> tuple[Any, list[
         row, column = np.argwhere(~np.isfinite(x))[0]
         raise ValueError(f"{path} has no finite value for {names[column]!r} in data row {row + 1}")
     return x, names
+
+
+def _square_matrices(path: Path, args: argparse.Namespace) -> list[Any]:
+    if path.suffix.lower() in ARRAY_SUFFIXES:
+        file = ArrayFile(path)
+        names = [args.variable] if args.variable else list(file.shapes)
+        if len(names) > 1 or names[0] in file.cells or len(file.shapes.get(names[0], ())) != 2:
+            return list(read_operators(file, args.variable, args.axis))
+    matrix = read_matrix(path, args.variable).values
+    if matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(
+            f"{path} holds {matrix.shape[0]} x {matrix.shape[1]} numbers, not a square"
+        )
+    return [matrix]
+
+
+def read_square_matrices(args: argparse.Namespace) -> list[Any]:
+    """The matrices in all of a command's files, each dense or sparse."""
+    return [matrix for path in args.files for matrix in _square_matrices(path, args)]

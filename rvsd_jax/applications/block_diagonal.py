@@ -22,10 +22,8 @@ from rvsd_jax.core.result import DecompositionError, Verdict, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import (
     abs2,
-    as_inexact,
     cross,
     dagger,
-    double_precision,
     generator,
     is_traced,
     matmul,
@@ -34,6 +32,13 @@ from rvsd_jax.linalg.arrays import (
 )
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.factors import inverse, off_label, orthonormal
+from rvsd_jax.linalg.inputs import (
+    as_inexact,
+    as_numbers,
+    double_precision,
+    is_sparse,
+    working_dtype,
+)
 from rvsd_jax.linalg.limits import require_memory
 
 Kind = Literal["orthogonal", "similarity", "congruence"]
@@ -76,13 +81,20 @@ def _check_shape(shapes: set[tuple[int, ...]]) -> int:
 
 def _gather(matrices: Any) -> tuple[MatrixSet, np.dtype]:
     """The matrices in double precision, and the dtype of the result."""
+    if is_sparse(matrices) and not scipy.sparse.issparse(matrices):
+        matrices = as_numbers(matrices, "matrices")
     alone = scipy.sparse.issparse(matrices) or getattr(matrices, "ndim", 0) == 2
     items: Any = [matrices] if alone else matrices
     whole = isinstance(items, np.ndarray | Array)
     n = _check_shape({items.shape[1:]} if whole and len(items) else set(map(np.shape, items)))
     require_memory(12 * n**2, float, f"a basis of size {n}")
     if not whole and any(map(scipy.sparse.issparse, items)):
-        entries = [scipy.sparse.coo_array(item) for item in items]
+        entries = [
+            scipy.sparse.coo_array(
+                x if scipy.sparse.issparse(x) else double_precision(x, "matrices")
+            )
+            for x in items
+        ]
         which = np.repeat(np.arange(len(entries)), [x.nnz for x in entries])
         places = np.concatenate([x.row.astype(np.int64) * n + x.col for x in entries])
         given = np.concatenate([x.data for x in entries])
@@ -91,10 +103,9 @@ def _gather(matrices: Any) -> tuple[MatrixSet, np.dtype]:
         )
     else:
         require_memory(2 * len(items) * n**2, float, "these matrices", "pass them as sparse")
-        given = np.asarray(items)
+        given = as_numbers(items, "matrices")
         flat = double_precision(given).reshape(len(given), -1)
-    dtype = jax.dtypes.canonicalize_dtype(given.dtype if given.dtype.char in "fF" else flat.dtype)
-    return MatrixSet(flat, n), dtype
+    return MatrixSet(flat, n), working_dtype(given.dtype)
 
 
 def _structure(

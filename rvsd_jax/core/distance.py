@@ -10,8 +10,9 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from rvsd_jax.linalg.arrays import abs2, as_inexact, cross, epsilon, matmul, safe_sqrt
+from rvsd_jax.linalg.arrays import abs2, cross, epsilon, matmul, safe_sqrt
 from rvsd_jax.linalg.factors import orthonormalize
+from rvsd_jax.linalg.inputs import as_inexact, converts
 from rvsd_jax.linalg.spectra import largest_eigenvalues, singular_values
 
 
@@ -46,6 +47,7 @@ def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array, int]:
     return along, small - matmul(large, along), large.shape[1] - small.shape[1]
 
 
+@converts("a", "b")
 @jax.jit
 def principal_angles(a: ArrayLike, b: ArrayLike) -> Array:
     """The principal angles between the column spans of ``a`` and ``b``, ascending, in radians.
@@ -56,6 +58,7 @@ def principal_angles(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.arctan2(singular_values(across)[::-1], singular_values(along))
 
 
+@converts("a", "b")
 @jax.jit
 def subspace_distance(a: ArrayLike, b: ArrayLike) -> Array:
     """The sine of the largest principal angle between the column spans of ``a`` and ``b``.
@@ -70,6 +73,7 @@ def subspace_distance(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.clip(singular_values(across)[0], min(excess, 1), 1)
 
 
+@converts("a", "b")
 @jax.jit
 def squared_distance(a: ArrayLike, b: ArrayLike) -> Array:
     """The squared chordal distance Σ sin²θ = ‖P_a − P_b‖_F² / 2, which is smooth everywhere."""

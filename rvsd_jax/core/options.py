@@ -6,8 +6,8 @@ from typing import Any, Literal
 import numpy as np
 from jax import Array
 
-from rvsd_jax.linalg.arrays import as_inexact
 from rvsd_jax.linalg.checks import check_choice, positive_integer
+from rvsd_jax.linalg.inputs import as_inexact
 from rvsd_jax.linalg.limits import require_memory
 
 Method = Literal["published", "spectral", "refined"]

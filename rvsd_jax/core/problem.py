@@ -9,8 +9,9 @@ from rvsd_jax.core import options
 from rvsd_jax.core.ambient import WHOLE, Span, restrict, span
 from rvsd_jax.core.options import Dims, Method, Sizes, Solver
 from rvsd_jax.core.whitening import tall, to_stack, wide
-from rvsd_jax.linalg.arrays import as_inexact, dagger
+from rvsd_jax.linalg.arrays import dagger
 from rvsd_jax.linalg.checks import check_choice
+from rvsd_jax.linalg.inputs import as_inexact
 
 
 class Plan(NamedTuple):

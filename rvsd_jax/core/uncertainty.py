@@ -11,6 +11,7 @@ from rvsd_jax.core.result import Blocks, Decomposition
 from rvsd_jax.core.whitening import on_blocks, premultiply, times, to_stack
 from rvsd_jax.linalg.arrays import cross, dagger, epsilon, inner, matmul, probe, safe_sqrt
 from rvsd_jax.linalg.factors import left_inverse, on_label, orthonormalize
+from rvsd_jax.linalg.inputs import converts
 from rvsd_jax.linalg.spectra import largest_eigenvalues
 
 _RTOL = 3e-4
@@ -88,6 +89,7 @@ def _check(operators: ArrayLike, blocks: Blocks) -> Array:
     return to_stack(array).astype(blocks.u_basis.dtype)
 
 
+@converts("operators")
 @jax.jit
 def error_estimate(operators: ArrayLike, result: Decomposition) -> Array:
     """The predicted distance of each U_j from the truth, from the noisy data alone.

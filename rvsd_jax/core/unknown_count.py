@@ -13,7 +13,8 @@ from rvsd_jax.core.discovery.search import search
 from rvsd_jax.core.discovery.structure import Structure
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.status import Status
-from rvsd_jax.linalg.arrays import dagger, double_precision, generator, is_traced
+from rvsd_jax.linalg.arrays import dagger, generator, is_traced
+from rvsd_jax.linalg.inputs import double_precision
 
 _LARGEST_RESIDUAL = 0.3
 

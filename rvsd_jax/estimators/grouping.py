@@ -9,12 +9,16 @@ import numpy as np
 from scipy.special import logsumexp, softmax
 from sklearn.base import BaseEstimator, ClusterMixin, DensityMixin
 from sklearn.exceptions import ConvergenceWarning
-from sklearn.utils.validation import validate_data
 
 from rvsd_jax.applications.clustering.cluster import CAUSES, cluster_subspaces
 from rvsd_jax.applications.mixtures.mixture import Model, gaussian_mixture
 from rvsd_jax.core.status import Status
-from rvsd_jax.estimators.shared import in_double_precision, key_from, new_rows
+from rvsd_jax.estimators.shared import (
+    checked_rows,
+    in_double_precision,
+    key_from,
+    new_rows,
+)
 
 
 class SubspaceClustering(ClusterMixin, BaseEstimator):
@@ -38,7 +42,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
 
     @in_double_precision
     def fit(self, X: Any, y: Any = None) -> "SubspaceClustering":
-        x, key = validate_data(self, X, dtype=np.float64), key_from(self.random_state)
+        x, key = checked_rows(self, X), key_from(self.random_state)
         found = cluster_subspaces(
             x, self.n_clusters, dims=self.dims, affine=self.affine, key=key, check=False
         )
@@ -66,7 +70,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
 
     @in_double_precision
     def fit(self, X: Any, y: Any = None) -> "GaussianMixture":
-        x, key = validate_data(self, X, dtype=np.float64), key_from(self.random_state)
+        x, key = checked_rows(self, X), key_from(self.random_state)
         found = gaussian_mixture(x, self.n_components, model=self.model, key=key)
         self.result_ = jax.tree.map(np.array, found)
         self.weights_, self.means_ = self.result_.weights, self.result_.means

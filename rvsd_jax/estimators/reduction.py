@@ -7,9 +7,15 @@ import jax
 import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.feature_selection import SelectorMixin
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted
 
-from rvsd_jax.estimators.shared import in_double_precision, key_from, new_rows
+from rvsd_jax.estimators.shared import (
+    checked_rows,
+    for_sklearn,
+    in_double_precision,
+    key_from,
+    new_rows,
+)
 from rvsd_jax.lowrank.cur import Method, cur
 from rvsd_jax.lowrank.pca import Mode, pca
 
@@ -33,7 +39,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _AcceptsSparse):
 
     @in_double_precision
     def fit(self, X: Any, y: Any = None) -> "PCA":
-        x = validate_data(self, X, accept_sparse="csr", dtype=np.float64, ensure_min_samples=2)
+        x = checked_rows(self, X, accept_sparse="csr", ensure_min_samples=2)
         rank = min(x.shape) if self.n_components is None else self.n_components
         self.result_ = jax.tree.map(np.asarray, replace(pca(x, rank, mode=self.mode), data=None))
         self.components_, self.mean_ = self.result_.components, self.result_.mean
@@ -50,7 +56,9 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _AcceptsSparse):
     @in_double_precision
     def inverse_transform(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return np.array(self.result_.inverse_transform(check_array(X), whiten=self.whiten))
+        return np.array(
+            self.result_.inverse_transform(check_array(for_sklearn(X)), whiten=self.whiten)
+        )
 
 
 class CUR(SelectorMixin, _AcceptsSparse):
@@ -69,7 +77,7 @@ class CUR(SelectorMixin, _AcceptsSparse):
 
     @in_double_precision
     def fit(self, X: Any, y: Any = None) -> "CUR":
-        x = validate_data(self, X, accept_sparse="csr", dtype=np.float64)
+        x = checked_rows(self, X, accept_sparse="csr")
         if self.n_components is not None and self.n_components > min(x.shape):
             raise ValueError(
                 f"n_components is too many for {x.shape[0]} sample(s) and {x.shape[1]} feature(s)"
@@ -80,6 +88,9 @@ class CUR(SelectorMixin, _AcceptsSparse):
             np.asarray, (found.columns, found.rows, found.u)
         )
         return self
+
+    def transform(self, X: Any) -> Any:
+        return super().transform(for_sklearn(X))
 
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self)

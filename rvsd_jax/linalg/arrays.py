@@ -8,8 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rvsd_jax.linalg.limits import require_memory
-
 Tree = TypeVar("Tree")
 Either = TypeVar("Either", Array, np.ndarray)
 
@@ -92,28 +90,6 @@ def tolerance(a: Array) -> float:
 def single_precision(a: Array) -> np.dtype:
     """float32 for real arrays and complex64 for complex ones."""
     return np.dtype(np.complex64 if jnp.iscomplexobj(a) else np.float32)
-
-
-def as_inexact(a: Any, name: str) -> Array:
-    """Convert to a real or complex array that LAPACK supports."""
-    if isinstance(a, np.ndarray):  # A memory map or a broadcast view may stand for any size.
-        require_memory(a.size, a.dtype, f"a copy of {name}")
-    try:
-        array = a if isinstance(a, Array) else jnp.asarray(a)
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be a dense array of numbers: {error}") from None
-    if not jnp.issubdtype(array.dtype, jnp.inexact):
-        return array.astype(float)
-    return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
-
-
-def double_precision(a: Any) -> np.ndarray:
-    """Numbers on the host, as float64 or complex128."""
-    array = np.asarray(a)
-    if array.dtype.kind not in "biufc":
-        raise ValueError(f"expected numbers, not {array.dtype}")
-    require_memory(array.size, float, "a copy of the input")
-    return array.astype(complex if array.dtype.kind == "c" else float, copy=False)
 
 
 def is_traced(*trees: Any) -> bool:

@@ -12,7 +12,8 @@ import scipy.sparse.linalg
 from jax import Array, lax
 from jax.experimental import sparse
 
-from rvsd_jax.linalg.arrays import abs2, as_inexact, dagger, is_traced, matmul
+from rvsd_jax.linalg.arrays import abs2, dagger, is_traced, matmul
+from rvsd_jax.linalg.inputs import as_inexact, as_numbers, is_sparse, working_dtype
 from rvsd_jax.linalg.limits import require_memory
 
 CHUNK_ENTRIES = 2**19
@@ -127,19 +128,22 @@ def row_chunks(a: np.ndarray) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, len(a), step))
 
 
-def working_dtype(dtype: Any) -> np.dtype:
-    """The dtype that JAX computes in, for data of this one."""
-    return as_inexact(np.zeros((), dtype), "the data").dtype
-
-
 def is_sharded(a: Any) -> bool:
     """Whether a concrete array is spread over several devices."""
     return isinstance(a, Array) and not is_traced(a) and len(a.sharding.device_set) > 1
 
 
+def as_matrix(a: Any, name: str) -> Any:
+    """Sparse matrices and operators as they are, and dense data as a JAX or a NumPy array."""
+    if is_sparse(a) or isinstance(a, LinearMap | scipy.sparse.linalg.LinearOperator):
+        return a
+    return as_inexact(a, name) if isinstance(a, Array) or is_traced(a) else as_numbers(a, name)
+
+
 def as_map(a: Any, name: str = "a") -> Map:
     """Accept an array, a SciPy or JAX sparse matrix, a memory map, or a matrix-free operator."""
-    shape = a.shape if hasattr(a, "shape") else np.shape(a)
+    a = as_matrix(a, name)
+    shape = a.shape
     if len(shape) != 2 or 0 in shape:
         raise ValueError(f"{name} must be a non-empty matrix, not shape {shape}")
     if isinstance(a, LinearMap):
@@ -158,7 +162,9 @@ def as_map(a: Any, name: str = "a") -> Map:
         entries.sum_duplicates()
         places = jnp.asarray(np.stack(entries.coords, axis=1))
         return Map(sparse.BCOO((as_inexact(entries.data, name), places), shape=shape))
-    if isinstance(a, sparse.JAXSparse):
-        a = a.to_bcoo() if isinstance(a, sparse.BCSR) else a
-        return Map(a.sum_duplicates(nse=a.nse).astype(working_dtype(a.dtype)))
+    if isinstance(a, sparse.BCOO | sparse.BCSR):
+        a = (a.to_bcoo() if isinstance(a, sparse.BCSR) else a).astype(working_dtype(a.dtype))
+        if a.n_batch or a.n_dense:
+            a = a.update_layout(n_batch=0, n_dense=0)
+        return Map(a.sum_duplicates(nse=a.nse))
     return Map(as_inexact(a, name))

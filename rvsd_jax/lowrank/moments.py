@@ -9,7 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.linalg.arrays import dagger, is_traced, matmul
-from rvsd_jax.lowrank.maps import CHUNK_ENTRIES, is_sharded, row_chunks, working_dtype
+from rvsd_jax.linalg.inputs import working_dtype
+from rvsd_jax.lowrank.maps import CHUNK_ENTRIES, is_sharded, row_chunks
 
 
 class Sums(NamedTuple):

@@ -10,12 +10,13 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import as_inexact, dagger, epsilon, matmul, safe_divide, safe_sqrt
+from rvsd_jax.linalg.arrays import dagger, epsilon, matmul, safe_divide, safe_sqrt
 from rvsd_jax.linalg.checks import check_choice
+from rvsd_jax.linalg.inputs import as_inexact, is_sparse, rounded, working_dtype
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.lowrank import krylov, svd
 from rvsd_jax.lowrank.derivatives import known_svd, moving_subspace
-from rvsd_jax.lowrank.maps import Map, as_map, is_sharded, row_chunks, working_dtype
+from rvsd_jax.lowrank.maps import Map, as_map, as_matrix, is_sharded, row_chunks
 from rvsd_jax.lowrank.moments import mean_and_scatter
 
 Mode = Literal["auto", "covariance", "svd"]
@@ -56,12 +57,15 @@ class PCA:
 
     def transform(self, x: Any, *, whiten: bool = False) -> Array:
         """The coordinates of rows, with unit variance if ``whiten``."""
-        shape, axes = np.shape(x), dagger(self.components)
+        x = as_matrix(x, "x")
+        shape, axes = x.shape, dagger(self.components)
         if len(shape) < 2 or shape[-1] != axes.shape[-2]:
             raise ValueError(f"x must have rows of length {axes.shape[-2]}, not shape {shape}")
         if isinstance(x, np.ndarray) and x.ndim == 2 and len(x):
-            scores = jnp.concatenate([_project(x[k], self.mean, axes) for k in row_chunks(x)])
-        elif hasattr(x, "todense"):
+            scores = jnp.concatenate(
+                [_project(rounded(x[k], "x"), self.mean, axes) for k in row_chunks(x)]
+            )
+        elif is_sparse(x):
             scores = replace(as_map(x, "x"), mean=self.mean)(axes)
         else:
             scores = _project(as_inexact(x, "x"), self.mean, axes)
@@ -157,6 +161,7 @@ def pca(
     2.0
     """
     check_choice("mode", mode, Mode)
+    x = as_matrix(x, "x")
     streamed = isinstance(x, np.ndarray) and x.ndim == 2 and x.size > 0
     a = None if streamed else as_map(x, "x")
     dense = a is None or a.is_dense

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from rvsd_jax.linalg.arrays import as_inexact, epsilon, is_traced
+from rvsd_jax.linalg.arrays import epsilon, is_traced
 from rvsd_jax.linalg.checks import check_choice, require_finite
+from rvsd_jax.linalg.inputs import as_inexact
 
 Rule = Literal["energy", "gap", "noise"]
 

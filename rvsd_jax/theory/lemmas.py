@@ -8,8 +8,9 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import as_inexact, cross, dagger, epsilon, matmul
+from rvsd_jax.linalg.arrays import cross, dagger, epsilon, matmul
 from rvsd_jax.linalg.checks import positive_integer
+from rvsd_jax.linalg.inputs import as_inexact, converts
 
 
 class Link(NamedTuple):
@@ -62,6 +63,7 @@ class EigenvectorBound(NamedTuple):
     gap: Array
 
 
+@converts("matrix", "perturbation")
 @jax.jit
 def eigenvector_bound(matrix: ArrayLike, perturbation: ArrayLike) -> EigenvectorBound:
     """The eigenvector theorem for A = X Λ X⁻¹ with eigenvalue gap δ, perturbed by E.

@@ -17,6 +17,7 @@ from rvsd_jax.core.uncertainty import first_order_error
 from rvsd_jax.linalg.arrays import as_key, dagger, inner, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.factors import inverse, orthonormal
+from rvsd_jax.linalg.inputs import as_inexact
 from rvsd_jax.linalg.limits import require_memory
 
 Hardness = Literal["isomorphic", "parallel"]
@@ -42,7 +43,10 @@ class Instance(Blocks):
     ) -> "Instance":
         """An instance from clean operators and a basis of each U_j and each V_j."""
         clean = check_operators(operators)
-        sides = [[jnp.asarray(x, clean.dtype) for x in side] for side in (u_subspaces, v_subspaces)]
+        sides = [
+            [as_inexact(x, "a basis").astype(clean.dtype) for x in side]
+            for side in (u_subspaces, v_subspaces)
+        ]
         sizes = block_sizes([(u.shape[-1], v.shape[-1]) for u, v in zip(*sides, strict=True)])
         u, v = (jnp.concatenate(side, axis=1) for side in sides)
         if (u.shape, v.shape) != tuple((n, n) for n in clean.shape[:0:-1]):

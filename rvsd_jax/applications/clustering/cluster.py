@@ -15,10 +15,10 @@ from rvsd_jax.applications.clustering.flats import Flats
 from rvsd_jax.applications.clustering.selection import best_model
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status
-from rvsd_jax.linalg.arrays import abs2, as_inexact, double_precision, generator, is_traced, matmul
+from rvsd_jax.linalg.arrays import abs2, generator, is_traced, matmul
 from rvsd_jax.linalg.checks import positive_integer, require_finite
+from rvsd_jax.linalg.inputs import as_inexact, as_numbers, double_precision, working_dtype
 from rvsd_jax.linalg.threads import with_serial_blas
-from rvsd_jax.lowrank.maps import working_dtype
 from rvsd_jax.lowrank.rank import effective_rank
 
 _DEPENDENT = (
@@ -67,7 +67,7 @@ class Clustering(Verdict):
 
 
 def _finite(points: Any) -> np.ndarray:
-    x = double_precision(points)
+    x = double_precision(points, "points")
     require_finite("the points", x)
     return x
 
@@ -177,7 +177,8 @@ def cluster_subspaces(
     >>> len(set(labels[:20].tolist())), len(set(labels.tolist()))
     (1, 2)
     """
-    shape = np.shape(points)
+    points = (as_inexact if is_traced(points) else as_numbers)(points, "points")
+    shape = points.shape
     if len(shape) != 2 or 0 in shape or jnp.iscomplexobj(points):
         raise ValueError(f"points must be a real matrix with a row for each, not shape {shape}")
     dims = None if dims is None else tuple(positive_integer("dims", dim) for dim in dims)

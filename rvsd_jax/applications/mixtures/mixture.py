@@ -16,8 +16,9 @@ from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.sums import Samples
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status, either_failure, first_failure
-from rvsd_jax.linalg.arrays import as_inexact, is_traced, matmul
+from rvsd_jax.linalg.arrays import is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer
+from rvsd_jax.linalg.inputs import as_inexact
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.threads import with_serial_blas
 
@@ -201,7 +202,10 @@ def gaussian_mixture(
     x, count = as_inexact(samples, "samples"), positive_integer("num_components", num_components)
     if x.ndim != 2 or x.size == 0 or jnp.iscomplexobj(x):
         raise ValueError(f"samples must be a real matrix with a row for each, not shape {x.shape}")
-    (rows, n), given = x.shape, np.ones(len(x)) if weights is None else weights
+    (rows, n), given = (
+        x.shape,
+        np.ones(len(x)) if weights is None else as_inexact(weights, "weights"),
+    )
     if rows < max(2, count) or np.shape(given) != (rows,):
         raise ValueError(
             f"{count} component(s) need more than {rows} sample(s), each with one weight"

@@ -10,7 +10,8 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.core.status import Status
-from rvsd_jax.linalg.arrays import as_inexact, dagger, inner, is_traced, matmul
+from rvsd_jax.linalg.arrays import dagger, inner, is_traced, matmul
+from rvsd_jax.linalg.inputs import as_inexact
 from rvsd_jax.lowrank.svd import svd
 
 _IMPUTATIONS = 6
@@ -38,14 +39,14 @@ CAUSES = {
 def check_tensor(tensor: Any, mask: Any) -> tuple[Array, Array | None]:
     """The tensor, and which entries are known: None if a plain call shows that all are."""
     concrete = not is_traced(tensor)
-    array = as_inexact(tensor, "tensor")
+    array = as_inexact(tensor, "tensor", missing=True)
     if array.ndim < 3 or array.size == 0:
         raise ValueError(f"tensor must be non-empty with 3 or more axes, not shape {array.shape}")
     if mask is not None and np.shape(mask) != array.shape:
         raise ValueError(f"mask has shape {np.shape(mask)}, but tensor has {array.shape}")
     if mask is not None:
-        return array, jnp.asarray(mask, bool) & ~jnp.isnan(array)
-    missing = np.isnan(np.asarray(tensor)) if concrete else None
+        return array, (as_inexact(mask, "mask") != 0) & ~jnp.isnan(array)
+    missing = np.isnan(np.asarray(array)) if concrete else None
     return array, jnp.asarray(~missing) if missing is not None and missing.any() else None
 
 

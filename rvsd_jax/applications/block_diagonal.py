@@ -12,6 +12,8 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.discovery.exact import exact_blocks, orthogonal_residual
 from rvsd_jax.core.discovery.matrix_set import MatrixSet
 from rvsd_jax.core.discovery.search import search
@@ -64,6 +66,8 @@ class BlockDiagonalization(Verdict):
     sizes: tuple[int, ...] = field(metadata={"static": True})
     kind: Kind = field(metadata={"static": True})
 
+    @entry_point
+    @maskable
     def transform(self, matrices: Any) -> Array:
         """basis⁻¹ · B · basis for a similarity, or basisᴴ · B · basis for the other kinds."""
         rows = inverse(self.basis) if self.kind == "similarity" else dagger(self.basis)
@@ -189,6 +193,8 @@ def _in_order(found: Structure, sizes: tuple[int, ...]) -> Structure:
     return found._replace(basis=found.basis[:, columns], u_labels=labels, classes=classes)
 
 
+@entry_point
+@maskable
 def block_diagonalize(
     matrices: Any,
     kind: Kind = "orthogonal",

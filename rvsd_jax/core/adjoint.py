@@ -7,6 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core import whitening
 from rvsd_jax.core.options import check_operators
 from rvsd_jax.core.whitening import Frame, premultiply, sum_inner, sum_outer, times, to_stack
@@ -30,15 +32,18 @@ class AdjointOperator:
         dim_v, m, dim_u = self.stack.shape[-3:]
         return m * dim_v * dim_u, dim_u**2 + dim_v**2
 
+    @entry_point
     def __call__(self, d: Array, e: Array) -> Array:
         """The residuals B_i D − E B_i, with shape (m, dim V, dim U)."""
         return to_stack(times(self.stack, d) - premultiply(e, self.stack))
 
+    @entry_point
     def transpose(self, residuals: Array) -> tuple[Array, Array]:
         """The Hermitian adjoint: (Σ B_iᴴ R_i, −Σ R_i B_iᴴ)."""
         stack = to_stack(residuals)
         return sum_inner(self.stack, stack), -sum_outer(stack, self.stack)
 
+    @entry_point
     def gram(self) -> Array:
         """AᴴA for the dense form, without forming that."""
         b, size = self.stack, self.shape[1]
@@ -49,6 +54,7 @@ class AdjointOperator:
         on_d, on_e = jnp.kron(sum_inner(b, b), eye_u), jnp.kron(eye_v, sum_outer(b, b).T)
         return jnp.block([[on_d, mixed], [mixed.T.conj(), on_e]])
 
+    @entry_point
     def dense(self) -> Array:
         """The matrix that acts on D and E, flattened by rows and concatenated."""
         rows, columns = self.shape
@@ -59,6 +65,8 @@ class AdjointOperator:
         return jnp.concatenate([on_d, -on_e], axis=1)
 
 
+@entry_point
+@maskable
 def adjoint_operator(operators: ArrayLike, *, whiten: bool = False) -> AdjointOperator:
     """The adjoint operator of ``operators``, an array of shape (m, dim V, dim U).
 

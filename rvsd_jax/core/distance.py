@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.linalg.arrays import abs2, cross, epsilon, matmul, safe_sqrt
 from rvsd_jax.linalg.factors import orthonormalize
 from rvsd_jax.linalg.inputs import as_inexact, converts
@@ -47,6 +49,8 @@ def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array, int]:
     return along, small - matmul(large, along), large.shape[1] - small.shape[1]
 
 
+@entry_point
+@maskable
 @converts("a", "b")
 @jax.jit
 def principal_angles(a: ArrayLike, b: ArrayLike) -> Array:
@@ -58,6 +62,8 @@ def principal_angles(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.arctan2(singular_values(across)[::-1], singular_values(along))
 
 
+@entry_point
+@maskable
 @converts("a", "b")
 @jax.jit
 def subspace_distance(a: ArrayLike, b: ArrayLike) -> Array:
@@ -73,6 +79,8 @@ def subspace_distance(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.clip(singular_values(across)[0], min(excess, 1), 1)
 
 
+@entry_point
+@maskable
 @converts("a", "b")
 @jax.jit
 def squared_distance(a: ArrayLike, b: ArrayLike) -> Array:
@@ -131,6 +139,8 @@ def _joined(bases: list[Array]) -> tuple[Array, Array]:
     return _orthonormal(jnp.hstack(bases), labels), labels
 
 
+@entry_point
+@maskable
 def match_blocks(
     estimate: HasBlocks | Sequence[ArrayLike],
     reference: HasBlocks | Sequence[ArrayLike],

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.null_space import NullSpace
 from rvsd_jax.core.options import Dims, Sizes, block_sizes, size_labels
 from rvsd_jax.core.whitening import Frame
@@ -67,6 +69,8 @@ def spaced_idempotents(space: NullSpace, key: Array | None) -> Array:
     return idempotents(space, matmul(coordinates, rank_of(values.real).astype(values.dtype)))[1]
 
 
+@entry_point
+@maskable
 def eigen_split(
     space: NullSpace,
     *,

@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core import dense_solver, iterative_solver
 from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.inverses import factored
@@ -49,6 +51,8 @@ class NullSpace:
         return jnp.concatenate([x.reshape(len(x), -1) for x in (self.d, self.e)], axis=1)
 
 
+@entry_point
+@maskable
 @partial(jax.jit, static_argnames=("num_blocks", "solver"))
 def null_space(operator: AdjointOperator, num_blocks: int, *, solver: Solver = "auto") -> NullSpace:
     """The span of the ``num_blocks`` lowest right singular vectors of an adjoint operator.

@@ -7,6 +7,8 @@ import jax
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
 from rvsd_jax.core.alignment import split_large
 from rvsd_jax.core.eigen_split import eigen_split
@@ -58,6 +60,8 @@ def run(
     return report(plan, problem, fit, margins)
 
 
+@entry_point
+@maskable
 def decompose(
     operators: ArrayLike,
     num_blocks: int | None = None,

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.options import Sizes, size_labels
 from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import is_traced, matmul, poisoned
@@ -28,6 +30,7 @@ class Verdict:
 
 
 def _over_batch(function: Callable[[Array, Array], Array], basis: Array, labels: Array) -> Array:
+    function = entry_point(maskable(function))  # Inside the batch, where each trial fails alone.
     for _ in range(basis.ndim - 2):
         function = jax.vmap(function)
     return function(basis, labels)
@@ -49,6 +52,7 @@ class Blocks:
     """The (dim U_j, dim V_j) pairs, if they were given."""
 
     @property
+    @entry_point
     def sizes(self) -> Array:
         """The (dim U_j, dim V_j) pairs, as an array of shape (s, 2)."""
         numbers = jnp.arange(self.num_blocks)
@@ -80,6 +84,7 @@ class Blocks:
         members = labels[None, None, :] == jnp.arange(self.num_blocks)[:, None, None]
         return matmul(basis[None] * members, left_inverse(basis))
 
+    @entry_point
     def _subspaces(self, basis: Array, labels: Array, side: int) -> list[Array]:
         if self.dims is not None:
             known = size_labels(self.dims)[side]
@@ -133,6 +138,7 @@ class Decomposition(Blocks, Verdict):
         return (self.u_basis, self.v_basis) if self.copies is None else self.copies[1:]
 
     @property
+    @entry_point
     def noise(self) -> Array:
         """An estimate of ‖ΔB‖_F / ‖B‖_F: the residual, corrected for what the fit absorbs."""
         u, v = jnp.moveaxis(self.sizes, -1, 0)

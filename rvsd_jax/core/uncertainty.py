@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.core.block_model import BlockModel, Factors
 from rvsd_jax.core.options import SMALL, check_operators
 from rvsd_jax.core.result import Blocks, Decomposition
@@ -89,6 +90,7 @@ def _check(operators: ArrayLike, blocks: Blocks) -> Array:
     return to_stack(array).astype(blocks.u_basis.dtype)
 
 
+@entry_point
 @converts("operators")
 @jax.jit
 def error_estimate(operators: ArrayLike, result: Decomposition) -> Array:

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
+from rvsd_jax.backend.entry import standard_promotion
+
 
 def chunked(function: Callable[..., Any], size: Callable[..., int | None]) -> Callable[..., Any]:
     """Make ``vmap(function)`` run on a CPU as a loop over chunks of the batch.
@@ -53,6 +55,7 @@ def chunked(function: Callable[..., Any], size: Callable[..., int | None]) -> Ca
         call = custom_vmap(lambda *args: run(depth, *args))
 
         @call.def_vmap
+        @standard_promotion
         def rule(axis_size: int, batched: Any, *args: Any) -> Any:
             full = jax.tree.map(
                 lambda x, has: x if has else jnp.broadcast_to(x, (axis_size, *x.shape)),
@@ -77,5 +80,6 @@ def anywhere(condition: Array) -> Array:
 
 
 @anywhere.def_vmap
+@standard_promotion
 def _anywhere_rule(axis_size: int, batched: Any, condition: Array) -> tuple[Array, bool]:
     return anywhere(condition), False

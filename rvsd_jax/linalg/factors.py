@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, dagger, epsilon, eye_like, matmul, probe
 
@@ -24,6 +25,7 @@ def inverse(a: Array) -> Array:
 
 
 @inverse.defjvp
+@standard_promotion
 def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     result = inverse(*primals)
     return result, -matmul(matmul(result, tangents[0]), result)
@@ -86,6 +88,7 @@ def _upper_half(hermitian: Array) -> Array:
 
 
 @orthonormalize.defjvp
+@standard_promotion
 def _orthonormalize_jvp(
     primals: tuple[Array, Array | None], tangents: tuple[Array, Array | None]
 ) -> tuple[Orthonormalized, Orthonormalized]:
@@ -103,6 +106,7 @@ def whitening_map(gram: Array) -> Array:
 
 
 @whitening_map.defjvp
+@standard_promotion
 def _whitening_map_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     transform = whitening_map(*primals)
     change = cross(transform, matmul(tangents[0], transform))
@@ -152,6 +156,7 @@ def simple_eigenvectors(a: Array) -> tuple[Array, Array, Array]:
 
 
 @simple_eigenvectors.defjvp
+@standard_promotion
 def _simple_eigenvectors_jvp(
     primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array, Array], tuple[Array, Array, Array]]:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, dagger, matmul
 from rvsd_jax.linalg.implicit import self_adjoint_solve
@@ -26,6 +27,7 @@ def _projector(gram: Array, values: Array, vectors: Array, kept: Array) -> Array
 
 
 @_projector.defjvp
+@standard_promotion
 def _projector_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
     gram, values, vectors, kept = primals
     projector = _projector(*primals)

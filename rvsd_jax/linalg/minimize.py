@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg.arrays import add_scaled, epsilon, inner, select, tolerance
 from rvsd_jax.linalg.implicit import as_root, solve_to_rounding
 
@@ -125,6 +126,7 @@ def as_minimizer(problem: LeastSquares, point: Any) -> Any:
 
 
 @as_minimizer.defjvp
+@standard_promotion
 def _as_minimizer_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
     fixed, point = lax.stop_gradient(primals)
     zero = fixed.zero_step(point)

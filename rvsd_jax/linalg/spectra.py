@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, safe_divide
 
@@ -15,6 +16,7 @@ def _eigh(a: Array) -> tuple[Array, Array]:
 
 
 @_eigh.defjvp
+@standard_promotion
 def _eigh_jvp(
     primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
@@ -31,6 +33,7 @@ def singular_values(a: Array) -> Array:
 
 
 @singular_values.defjvp
+@standard_promotion
 def _singular_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
     (a,), values = primals, singular_values(*primals)
     right = _eigh(cross(a, a))[1][:, ::-1]

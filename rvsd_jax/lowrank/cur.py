@@ -11,6 +11,8 @@ import scipy.sparse
 from jax import Array, lax
 from jax.experimental import sparse
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import (
     abs2,
@@ -44,6 +46,7 @@ class CUR:
     columns: Array
 
     @property
+    @entry_point
     def approximation(self) -> Array:
         """The dense product."""
         c, r = (x.todense() if hasattr(x, "todense") else x for x in (self.c, self.r))
@@ -128,6 +131,8 @@ def _cur(
     return CUR(c, u + 0 * largest, r, rows, columns)
 
 
+@entry_point
+@maskable
 def cur(
     a: Any,
     rank: int,

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg.arrays import cross, dagger, epsilon, matmul, safe_divide
 from rvsd_jax.linalg.implicit import as_root, solve_to_rounding
 from rvsd_jax.linalg.invariant import invariant_equation
@@ -52,10 +53,12 @@ def known_svd(y: Array, u: Array, s: Array) -> tuple[Array, Array, Array]:
     Vectors of tied values have no derivative, though their span and the product do. So ties are
     parted by about the root of epsilon, and the derivative is that of the nearby matrix.
     """
-    return u, s, jnp.eye(len(s), dtype=u.dtype)
+    # A constant v would stay unbatched under vmap, and then not fit its batched derivative.
+    return u, s, jnp.diag(1 + 0 * s).astype(u.dtype)
 
 
 @known_svd.defjvp
+@standard_promotion
 def _known_svd_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[tuple, tuple]:
     u, s, v = known_svd(*primals)
     fixed, step = lax.stop_gradient(s), epsilon(s) ** 0.5 / 8

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import dagger, epsilon, matmul, safe_divide, safe_sqrt
 from rvsd_jax.linalg.checks import check_choice
@@ -45,6 +47,7 @@ class PCA:
         return self.transform(self.data)
 
     @property
+    @entry_point
     def loadings(self) -> Array:
         """The axes as columns, each scaled by its standard deviation."""
         return self.components.mT * safe_sqrt(self.explained_variance)[..., None, :]
@@ -55,6 +58,7 @@ class PCA:
         real = variance > (100 * epsilon(variance)) ** 2 * variance[..., :1]
         return safe_sqrt(jnp.where(real, variance, 0))[..., None, :]
 
+    @entry_point
     def transform(self, x: Any, *, whiten: bool = False) -> Array:
         """The coordinates of rows, with unit variance if ``whiten``."""
         x = as_matrix(x, "x")
@@ -71,6 +75,7 @@ class PCA:
             scores = _project(as_inexact(x, "x"), self.mean, axes)
         return safe_divide(scores, self._spread()) if whiten else scores
 
+    @entry_point
     def inverse_transform(self, scores: Any, *, whiten: bool = False) -> Array:
         """The rows that have these coordinates."""
         scores = as_inexact(scores, "scores")
@@ -133,6 +138,8 @@ def _centred(x: Any) -> tuple[Map, Array, Array, Array]:
     return centred, mean, jnp.sum(squares).real, scale
 
 
+@entry_point
+@maskable
 def pca(
     x: Any,
     rank: int,

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.linalg.arrays import epsilon, is_traced
 from rvsd_jax.linalg.checks import check_choice, require_finite
 from rvsd_jax.linalg.inputs import as_inexact
@@ -34,6 +35,7 @@ def leading_gap(values: np.ndarray, floor: float, overwhelming: float) -> tuple[
     return int(rank), float(ratio)
 
 
+@entry_point
 def effective_rank(
     values: ArrayLike,
     rule: Rule = "gap",

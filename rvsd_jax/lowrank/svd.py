@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, as_key, dagger, is_traced, matmul, poisoned, probe
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
@@ -44,6 +46,7 @@ class SVD:
         return 3
 
     @property
+    @entry_point
     def approximation(self) -> Array:
         """The best approximation of this rank."""
         return matmul(self.u * self.s[..., None, :], self.vt)
@@ -139,6 +142,8 @@ def solve(
     return call(a, *options) if exact else with_serial_blas(call, a, *options)
 
 
+@entry_point
+@maskable
 def svd(
     a: Any,
     rank: int,
@@ -175,6 +180,8 @@ def svd(
     return within_tolerance(found, found.residual, tol) if check else found
 
 
+@entry_point
+@maskable
 def latent_factors(a: Any, rank: int, **options: Any) -> tuple[Array, Array]:
     """Coordinates of the rows and of the columns, each scaled by the root of the singular values.
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.ambient import WHOLE, Span, restrict, span
 from rvsd_jax.core.distance import match_blocks
@@ -195,6 +196,7 @@ def chain(
     )
 
 
+@entry_point
 def error_bound(
     operators: ArrayLike,
     perturbed: ArrayLike,

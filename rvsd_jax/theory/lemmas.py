@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, dagger, epsilon, matmul
 from rvsd_jax.linalg.checks import positive_integer
@@ -63,6 +64,7 @@ class EigenvectorBound(NamedTuple):
     gap: Array
 
 
+@entry_point
 @converts("matrix", "perturbation")
 @jax.jit
 def eigenvector_bound(matrix: ArrayLike, perturbation: ArrayLike) -> EigenvectorBound:
@@ -101,6 +103,7 @@ class NullSpaceBound(NamedTuple):
     sigma: Array
 
 
+@entry_point
 def null_space_bound(matrix: ArrayLike, perturbed: ArrayLike, nullity: int) -> NullSpaceBound:
     """The null-space lemma: the ``nullity`` lowest right singular vectors turn by 2 ‖A − Ã‖ / σ.
 

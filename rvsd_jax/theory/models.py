@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.core.options import Dims, Sizes, block_sizes, check_operators, size_labels
 from rvsd_jax.core.result import Blocks
 from rvsd_jax.core.uncertainty import first_order_error
@@ -38,6 +39,7 @@ class Instance(Blocks):
     """Columns spanning the noisy V, if V lies in a larger space."""
 
     @staticmethod
+    @entry_point
     def of(
         operators: ArrayLike, u_subspaces: Sequence[ArrayLike], v_subspaces: Sequence[ArrayLike]
     ) -> "Instance":
@@ -59,6 +61,7 @@ class Instance(Blocks):
         return Instance(u, u_labels, v, v_labels, len(sizes), sizes, clean, clean, None, None)
 
 
+@entry_point
 def planted(
     key: Array,
     dims: Dims,
@@ -97,6 +100,7 @@ def planted(
     return _share_clean(made, noise)
 
 
+@entry_point
 def smoothed(
     key: Array,
     dims: Dims,
@@ -147,6 +151,7 @@ def _check_size(m: int, dim: int, dtype: Any) -> tuple[int, Any]:
     return m, dtype
 
 
+@entry_point
 def cramer_rao_error(instance: Instance) -> Array:
     """The distance of each U_j that an efficient estimator reaches on this instance.
 

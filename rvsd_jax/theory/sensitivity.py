@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.distance import match_blocks
 from rvsd_jax.core.options import Dims, Method
 from rvsd_jax.core.pipeline import run
@@ -93,6 +95,8 @@ def _sensitivity(
     return Sensitivity(relative / jacobian.norm, poisoned(direction, ok), relative), fixed.result
 
 
+@entry_point
+@maskable
 def sensitivity(
     operators: ArrayLike,
     num_blocks: int | None = None,
@@ -136,6 +140,7 @@ def _map(
     return found, jacobian.result
 
 
+@entry_point
 def sensitivity_map(
     operators: ArrayLike,
     num_blocks: int | None = None,
@@ -196,6 +201,7 @@ def _worst(
     return lax.scan(climb, nothing, jnp.stack([start, -start]))[0], clean
 
 
+@entry_point
 def worst_perturbation(
     operators: ArrayLike,
     num_blocks: int | None = None,

@@ -13,6 +13,8 @@ from jax import Array
 from rvsd_jax.applications.clustering import algebraic
 from rvsd_jax.applications.clustering.flats import Flats
 from rvsd_jax.applications.clustering.selection import best_model
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import abs2, generator, is_traced, matmul
@@ -54,6 +56,7 @@ class Clustering(Verdict):
         """The dimension of each subspace."""
         return tuple(basis.shape[-1] for basis in self.bases)
 
+    @entry_point
     def predict(self, points: Any) -> Array:
         """The labels of new points."""
         if np.ndim(points) != 2 or np.shape(points)[1] != self.offsets.shape[1]:
@@ -145,6 +148,8 @@ def _algebraic(
     return Clustering(labels, [x[0] for x in flats], jnp.stack([x[1] for x in flats]), status)
 
 
+@entry_point
+@maskable
 def cluster_subspaces(
     points: Any,
     num_clusters: int | None = None,

@@ -14,6 +14,8 @@ from rvsd_jax.applications.clustering.cluster import cluster_subspaces
 from rvsd_jax.applications.mixtures import em, moments
 from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.sums import Samples
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg.arrays import is_traced, matmul
@@ -54,6 +56,8 @@ class Mixture(Verdict):
     """The mean over the samples. Without ``polish`` it is NaN if a covariance is not positive."""
     status: Array
 
+    @entry_point
+    @maskable
     def log_densities(self, samples: Any) -> Array:
         """log(weight · density), with a row for each sample and a column for each component."""
         x = as_inexact(samples, "samples").astype(self.means.dtype)
@@ -61,6 +65,7 @@ class Mixture(Verdict):
             raise ValueError(f"samples must be rows of length {self.means.shape[1]}, not {x.shape}")
         return _log_densities(Components(self.weights, self.means, self.covariances), x)
 
+    @entry_point
     def predict(self, samples: Any) -> Array:
         """The most probable component of each sample."""
         return jnp.argmax(self.log_densities(samples), axis=1)
@@ -171,6 +176,8 @@ def _rescaled(components: Components, units: Array) -> Components:
     return Components(weights, means * units[None], covariances * jnp.outer(units, units)[None])
 
 
+@entry_point
+@maskable
 def gaussian_mixture(
     samples: Any,
     num_components: int,

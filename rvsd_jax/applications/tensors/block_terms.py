@@ -13,6 +13,8 @@ from jax import Array, lax
 from rvsd_jax.applications.tensors import slices
 from rvsd_jax.applications.tensors.model import CPModel
 from rvsd_jax.applications.tensors.polish import polished
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.adjoint import adjoint_operator
 from rvsd_jax.core.eigen_split import eigen_split
 from rvsd_jax.core.null_space import NullSpace, null_space
@@ -39,12 +41,14 @@ class BlockTerms(Verdict):
     status: Array
 
     @property
+    @entry_point
     def terms(self) -> list[Array]:
         """The tensors that add up to the approximation."""
         pairs = zip(self.factors, self.cores, strict=True)
         return [einsum("ia,jb,abk->ijk", *pair, core) for pair, core in pairs]
 
     @property
+    @entry_point
     def approximation(self) -> Array:
         """Their sum."""
         return jnp.sum(jnp.stack(self.terms), axis=0)
@@ -167,6 +171,8 @@ def _check_ranks(ranks: Sequence[Any], shape: tuple[int, ...]) -> Any:
     return tuple(rank for rank, _ in pairs) if all(tied) else pairs
 
 
+@entry_point
+@maskable
 def block_terms(
     tensor: Any,
     ranks: Sequence[Any],

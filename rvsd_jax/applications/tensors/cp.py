@@ -20,6 +20,8 @@ from rvsd_jax.applications.tensors.model import (
     khatri_rao,
 )
 from rvsd_jax.applications.tensors.polish import LARGEST_WEIGHTS, polished
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status, either_failure, first_failure
@@ -63,6 +65,7 @@ class CP(Verdict):
         return tuple(self)[index]
 
     @property
+    @entry_point
     def approximation(self) -> Array:
         """The tensor that the terms add up to."""
         return assemble([self.factors[0] * self.weights[None], *self.factors[1:]])
@@ -187,6 +190,8 @@ def choose_rank(tensor: Array, mask: Array | None) -> int:
     return min(leading_gap(values, len(values) * epsilon(unfolding) * values[0], 100)[0], most)
 
 
+@entry_point
+@maskable
 def cp(
     tensor: Any,
     rank: int | None = None,

@@ -1,0 +1,1 @@
+"""What the numerical code must not have to know: meshes, settings and limits of the process."""

@@ -10,7 +10,7 @@ from tests.truth import conditioned
 
 def test_amino_acid_emission_peaks(data, rvsd):
     path = data / "tensors" / "claus.mat"
-    assert rvsd("decompose", path, "--dims", "1,1,1", "--out", "out.npz")[0] == 0
+    assert rvsd("decompose", path, "--axis", 0, "--dims", "1,1,1", "--out", "out.npz")[0] == 0
     peaks = scipy.io.loadmat(path)["EmAx"].ravel()[np.abs(np.load("out.npz")["v_basis"]).argmax(0)]
     np.testing.assert_allclose(np.sort(peaks), [286, 305, 358], atol=2)
 

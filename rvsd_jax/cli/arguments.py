@@ -32,14 +32,19 @@ def _add_input(command: argparse.ArgumentParser) -> None:
         "--variable",
         "--var",
         metavar="NAME[,NAME...]",
-        help="the array or cell array to read from a .npz or .mat file, or several matrices",
+        help="what to read from a .npz or .mat file: an array, cell array or field, or several",
     )
     add(
         "--axis",
         type=int,
         choices=(0, 1, 2, -1),
-        help="the axis that lists the operators (default 0)",
+        help="the axis that lists the operators (default: 2 in a .mat file, otherwise 0)",
     )
+
+
+def _add_header(command: argparse.ArgumentParser) -> None:
+    meaning = "in text, the line of the column names, or 0 for none (default: from the data)"
+    command.add_argument("--header", type=int, metavar="LINE", help=meaning)
 
 
 def _add_output(command: argparse.ArgumentParser, saved: str = "the bases (.npz or .mat)") -> None:
@@ -55,10 +60,11 @@ def _add_table(command: argparse.ArgumentParser, table: str) -> None:
     add(
         "file",
         type=Path,
-        help="a row for each observation: .csv, .tsv, .txt, .npy, .npz, .mat, .mtx",
+        help="a row for each observation: .csv, .tsv, .txt, .parquet, .npy, .npz, .mat, .mtx[.gz]",
     )
     add("--variable", "--var", metavar="NAME", help="the array to read from a .npz or .mat file")
     add("--drop", metavar="NAME[,NAME...]", help="columns to leave out, such as an id or a label")
+    _add_header(command)
     _add_output(command, f"everything (.npz or .mat), or {table} (.csv)")
 
 
@@ -141,7 +147,13 @@ def _integers(text: str) -> tuple[int, ...]:
 
 def _add_blockdiag(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
-    add("files", type=Path, nargs="+", help="square matrices: .npy, .npz, .mat, .mtx or text")
+    add(
+        "files",
+        type=Path,
+        nargs="+",
+        help="square matrices: .npy, .npz, .mat, .mtx[.gz], .parquet or text",
+    )
+    _add_header(command)
     kinds = "orthogonal", "similarity", "congruence"
     add("--kind", choices=kinds, default=kinds[0], help="default: %(default)s")
     add("--sizes", type=_integers, help="the block sizes, such as 3,4 (default: the finest)")

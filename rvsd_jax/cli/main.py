@@ -39,10 +39,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     gc.disable()
     configure_jax(args)
     command = import_module(f"rvsd_jax.cli.{args.command}")
+    from rvsd_jax.backend.entry import standard_promotion
+
     gc.freeze()
     gc.enable()
     try:
-        command.run(args)
+        standard_promotion(command.run)(args)
     except (RuntimeError, ValueError, OSError, MemoryError) as error:
         print(f"rvsd {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1 if isinstance(error, RuntimeError) else 2

@@ -1,8 +1,8 @@
 """Running a sweep from start, or from wherever it stopped, to its figures."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -13,12 +13,15 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.sweep import store
 from rvsd_jax.sweep.config import read_config
+from rvsd_jax.sweep.identity import check_sample, fingerprints
 from rvsd_jax.sweep.measure import Metric
 from rvsd_jax.sweep.schedule import Shape, make_shapes
+from rvsd_jax.sweep.steps import as_table, from_first_process, run_tasks, tasks_between
 from rvsd_jax.sweep.trial import Model, Study
 
 if TYPE_CHECKING:
@@ -39,39 +42,16 @@ def _schema(name: str, grid: Mapping[str, list[Any]], shapes: list[Shape]) -> "p
     return pa.schema(types)
 
 
-def _steps(shapes: list[Shape], done: int) -> Iterator[dict[str, np.ndarray]]:
-    """The rows from ``done`` onward, a step at a time, computed one step ahead."""
-    work = []
-    for shape in shapes:
-        if done < shape.instances * shape.width:
-            work.append((shape, done // shape.width))
-        done = max(0, done - shape.instances * shape.width)
-    with ThreadPoolExecutor(1) as compiler:
-        following = compiler.submit(work[0][0].program.lower().compile) if work else None
-        for number, (shape, first) in enumerate(work, 1):
-            assert following is not None
-            lowered = work[number][0].program.lower() if number < len(work) else None
-            call = following.result()
-            following = None if lowered is None else compiler.submit(lowered.compile)
-            output = call(shape.inputs(first))
-            for start in range(first, shape.instances, shape.chunk):
-                current, stop = output, start + shape.chunk
-                output = call(shape.inputs(stop)) if stop < shape.instances else None
-                yield shape.rows(start, current)
-
-
 def _record(
-    steps: Iterator[dict[str, np.ndarray]], folder: Path, schema: "pa.Schema", bar: Any
+    steps: Iterator[dict[str, np.ndarray]], folder: Path, stored: int, schema: "pa.Schema", bar: Any
 ) -> None:
     import pyarrow as pa
 
-    stored, pending, saved = bar.n, [], time.monotonic()
+    pending, saved = [], time.monotonic()
     try:
         for rows in steps:
-            size = len(rows["trial"])
-            columns = [pa.array(rows[x]) if x in rows else pa.nulls(size) for x in schema.names]
-            pending.append(pa.table(columns, schema.names).cast(schema))
-            bar.update(size)
+            pending.append(as_table(rows, schema))
+            bar.update(len(pending[-1]))
             waiting = sum(map(len, pending))
             if waiting >= _PART_ROWS or time.monotonic() - saved > _PART_SECONDS:
                 ready, pending = pending, []
@@ -82,22 +62,7 @@ def _record(
             store.write_part(folder, stored, pa.concat_tables(pending))
 
 
-def _from_first_process(function: Callable[[], int]) -> int:
-    """Run on process 0, and give every process the result or a failure."""
-    if jax.process_count() == 1:
-        return function()
-    from jax.experimental.multihost_utils import broadcast_one_to_all
-
-    value = -1
-    try:
-        value = function() if jax.process_index() == 0 else value
-    finally:
-        value = int(broadcast_one_to_all(np.int32(value)))
-    if value < 0:
-        raise ValueError("process 0 refused the folder; see its message")
-    return value
-
-
+@standard_promotion
 def run_sweep(
     config: str | PathLike[str] | Mapping[str, Any],
     out: str | PathLike[str],
@@ -134,34 +99,43 @@ def run_sweep(
     schema = _schema(study.name, grid, shapes)
     measured = [x for x in schema.names if any(x in shape.columns for shape in shapes)]
     settings = replace(settings, figure=plot.checked_figures(settings.figure, grid, measured))
-    total = sum(shape.instances * shape.width for shape in shapes)
+    total = sum(shape.row_count for shape in shapes)
     description = {
         "config": asdict(replace(settings, model=study.name)),
         "parameters": grid,
-        "functions": study.fingerprints,
+        "functions": fingerprints(study, shapes),
         "rows": total,
         "device": jax.devices()[0].device_kind,
+        "device_count": jax.device_count(),
     }
 
     with ExitStack() as held:
 
-        def begin() -> int:
-            held.enter_context(store.claim(folder, description))
-            return store.rows_done(folder, total)
+        def begin() -> list[int]:
+            proven = held.enter_context(store.claim(folder, description))
+            ends = Counter(row for x in store.stored_pieces(folder, total) for row in x[:2])
+            return [proven, *(row for row in ends if ends[row] == 1)]
 
-        done = _from_first_process(begin)
+        # Runs of stored rows start and stop at these ends in turn.
+        proven, *ends = from_first_process(begin)
+        if ends and not proven:
+            check_sample(folder, shapes, ends, schema, total)
+        gaps = list(zip([0, *ends[1::2]], [*ends[::2], total], strict=True))
         if jax.process_index() > 0:
-            for _ in _steps(shapes, done):
+            for _ in run_tasks([task for gap in gaps for task in tasks_between(shapes, *gap)]):
                 pass
             return None
+        done = sum(ends[1::2]) - sum(ends[::2])
         with tqdm(total=total, initial=done, unit="trial", disable=not progress) as bar:
-            with_serial_blas(partial(_record, _steps(shapes, done), folder, schema, bar))
-        store.merge_parts(folder, schema)
-        if not (folder / store.SUMMARY).exists():
+            for start, stop in gaps:
+                steps = run_tasks(list(tasks_between(shapes, start, stop)))
+                with_serial_blas(partial(_record, steps, folder, start, schema, bar))
+        store.merge_parts(folder, schema, total)
+        if not store.has_summary(folder):
             order = [*shapes[0].static, *shapes[0].traced, "trial"]
             order += [name for name in grid if name not in order]
             table = summary.summarize(folder / store.TRIALS, grid, order, measured)
-            store.write_table(folder / "summary.csv", table)
+            store.write_table(folder / store.SUMMARY_TEXT, table)
             plot.draw(folder, settings.figure, grid, table)
             store.write_table(folder / store.SUMMARY, table)  # Last: it marks the sweep finished.
     return store.load_sweep(folder)

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.sweep.config import Config
+from rvsd_jax.sweep.fingerprint import fingerprint
 from rvsd_jax.sweep.trial import Study
 
 _CHUNK_ROWS = 512
@@ -41,6 +42,7 @@ class Shape:
         self.counts = (*map(len, self.traced.values()), config.trials)
         self.instances = math.prod(self.counts)
         self.width = 1 if self.levels is None else len(self.levels)
+        self.row_count = self.instances * self.width
         self.mesh = Mesh(np.array(jax.devices()), ("trials",))
         share = -(-self.instances // self.mesh.size)
         most = min(chunk or self._usual_chunk(), share)
@@ -51,7 +53,7 @@ class Shape:
             self._step, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
         )
         gathered = NamedSharding(self.mesh, PartitionSpec()) if jax.process_count() > 1 else None
-        self.program = jax.jit(step, out_shardings=gathered).trace(self.inputs(0))
+        self.program = jax.jit(step, out_shardings=gathered).trace(self.inputs(range(1)))
         self.columns = {name: x.dtype for name, x in self.program.out_info.items()}
 
     def _usual_chunk(self) -> int:
@@ -69,29 +71,34 @@ class Shape:
         pairs = zip(self.traced.items(), places, strict=True)
         return trial, {name: xp.asarray(values)[place] for (name, values), place in pairs}
 
-    def _step(self, numbers: Array) -> dict[str, Array]:
-        def one(level: dict[str, Array], number: Array) -> dict[str, Any]:
-            trial, traced = self._locate(number, jnp)
-            return self.study.trial(self.config.seed, trial, self.static | traced | level).values
+    def _one(self, level: dict[str, Array], number: Array) -> dict[str, Any]:
+        trial, traced = self._locate(number, jnp)
+        return self.study.trial(self.config.seed, trial, self.static | traced | level).values
 
+    def fingerprint(self) -> tuple[str, bool]:
+        """That of one trial, which depends on neither the chunk nor the devices."""
+        level = {} if self.levels is None else {"noise": self.levels[0]}
+        return fingerprint(self._one, level, np.int32(0))
+
+    def _step(self, numbers: Array) -> dict[str, Array]:
         # With the levels outermost, neighbours in the batch need about as many iterations.
-        over_instances = jax.vmap(one, (None, 0))
+        over_instances = jax.vmap(self._one, (None, 0))
         if self.width == 1:
             level = {} if self.levels is None else {"noise": jnp.asarray(self.levels[0])}
             return jax.tree.map(lambda x: lax.expand_dims(x, (1,)), over_instances(level, numbers))
         return jax.vmap(over_instances, (0, None), 1)({"noise": jnp.asarray(self.levels)}, numbers)
 
-    def inputs(self, start: int) -> Array:
-        """The instance numbers of one step, dealt out in turn and padded with the last."""
-        numbers = np.minimum(start + np.arange(self.chunk), self.instances - 1).astype(np.int32)
-        dealt = numbers.reshape(-1, self.mesh.size).T.ravel()
+    def inputs(self, numbers: range) -> Array:
+        """Up to a chunk of instance numbers, dealt out in turn and padded with the last."""
+        padded = np.minimum(numbers.start + numbers.step * np.arange(self.chunk), numbers[-1])
+        dealt = padded.astype(np.int32).reshape(-1, self.mesh.size).T.ravel()
         sharding = NamedSharding(self.mesh, PartitionSpec("trials"))
         return jax.make_array_from_callback(dealt.shape, sharding, dealt.__getitem__)
 
-    def rows(self, start: int, output: Mapping[str, Array]) -> dict[str, np.ndarray]:
-        """The table's columns for the step from ``start``, without the padding."""
-        numbers = np.arange(start, min(start + self.chunk, self.instances))
-        trial, traced = self._locate(numbers.repeat(self.width), np)
+    def rows(self, numbers: range, output: Mapping[str, Array]) -> dict[str, np.ndarray]:
+        """The table's columns for one step, without the padding."""
+        instances = np.arange(numbers.start, numbers.stop, numbers.step)
+        trial, traced = self._locate(instances.repeat(self.width), np)
         if self.levels is not None:
             traced["noise"] = np.tile(self.levels, len(numbers))
         fixed = {"model": self.study.name, "seed": self.config.seed, **self.static}

@@ -1,16 +1,14 @@
 """A model with its metrics: what parameters it takes, and one trial as a pure function."""
 
-import hashlib
 import inspect
-import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
+from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.sweep.config import plain_name
 from rvsd_jax.sweep.measure import METRICS, Metric, Settings, Trial, measure
 from rvsd_jax.sweep.models import MODELS
@@ -23,27 +21,6 @@ _DTYPES = ("float32", "float64", "complex64", "complex128")
 _KINDS = {float: "numbers", int: "integers", str: "words", bool: "true or false"}
 
 
-def _describe(value: Any) -> Any:
-    """What a user's function computes with: its code, defaults and captured values."""
-    if isinstance(value, types.CodeType):
-        return value.co_code, value.co_names, [_describe(x) for x in value.co_consts]
-    if isinstance(value, np.ndarray | Array) and jnp.issubdtype(value.dtype, jnp.number):
-        return hashlib.sha256(np.asarray(value).tobytes()).hexdigest()
-    if isinstance(value, list | tuple):
-        return [_describe(x) for x in value]
-    return value if isinstance(value, int | float | complex | str) else type(value).__name__
-
-
-def _fingerprint(function: Any) -> str:
-    bound = getattr(function, "args", ()), sorted(getattr(function, "keywords", {}).items())
-    function = inspect.unwrap(getattr(function, "func", function))
-    parts: list[Any] = [bound]
-    if inspect.isfunction(function):
-        captured = inspect.getclosurevars(function)
-        parts += [function.__code__, sorted({**captured.globals, **captured.nonlocals}.items())]
-    return hashlib.sha256(repr(_describe(parts)).encode()).hexdigest()[:16]
-
-
 class Study:
     """A named or user-written model, with built-in ``metrics`` and ``custom`` ones."""
 
@@ -53,15 +30,16 @@ class Study:
         require_known("metric", metrics, METRICS)
         self.metrics = metrics
         self.custom = {plain_name("a metric's name", x): f for x, f in (custom or {}).items()}
-        self.fingerprints = {name: _fingerprint(f) for name, f in self.custom.items()}
+        self.has_own_functions = bool(custom) or not isinstance(model, str)
         if isinstance(model, str):
             require_known("model", [model], MODELS)
             self.name, self.model = model, MODELS[model]
         else:
             self.name, self.model = "custom", model
-            self.fingerprints["model"] = _fingerprint(model)
         parameters = list(inspect.signature(self.model).parameters.values())[1:]
         self.own = {plain_name("a parameter", x.name): x.default for x in parameters}
+        if self.own.get("dtype") in _DTYPES:  # The default is single precision if x64 is off.
+            self.own["dtype"] = jax.dtypes.canonicalize_dtype(self.own["dtype"]).name
         for name, default in self.own.items():
             if type(default) not in _KINDS or name in IDENTIFIERS:
                 raise ValueError(
@@ -71,7 +49,7 @@ class Study:
         if isinstance(model, str):
             self.makes_instances = inspect.signature(self.model).return_annotation is Instance
         else:
-            returned = jax.eval_shape(self.model, jax.random.key(0))
+            returned = jax.eval_shape(lambda key: self.model(key, **self.own), jax.random.key(0))
             self.makes_instances = isinstance(returned, Instance)
             if not isinstance(returned, Instance | Mapping):
                 raise ValueError("a model must return an Instance or a dict of scalars")
@@ -124,6 +102,7 @@ class Study:
         return trial
 
 
+@entry_point
 def rebuild_trial(
     row: Mapping[str, Any],
     *,

@@ -71,9 +71,10 @@ class BlockDiagonalization(Verdict):
     def transform(self, matrices: Any) -> Array:
         """basis⁻¹ · B · basis for a similarity, or basisᴴ · B · basis for the other kinds."""
         rows = inverse(self.basis) if self.kind == "similarity" else dagger(self.basis)
-        return jnp.vectorize(
-            lambda b: matmul(rows, matmul(b, self.basis)), signature="(n,n)->(n,n)"
-        )(as_inexact(matrices, "matrices"))
+        array = as_inexact(matrices, "matrices")
+        if is_traced(array):  # A failure's NaN gradient goes back only through the basis.
+            array = jnp.where(jnp.isfinite(rows).all(), array, lax.stop_gradient(array))
+        return matmul(rows, matmul(array, self.basis))
 
 
 def _check_shape(shapes: set[tuple[int, ...]]) -> int:

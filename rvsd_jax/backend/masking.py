@@ -26,19 +26,29 @@ from rvsd_jax.backend.entry import Function
 _inside = ContextVar("inside a maskable function", default=False)
 
 
-def _identity(x: Any, transpose: Callable[[Any], Any]) -> Any:
-    """x, with a backward pass of our own. ``custom_vjp`` would rule out forward mode."""
-    return lax.custom_linear_solve(lambda x: x, x, lambda _, x: x, lambda _, y: transpose(y))
+def _zero(like: Array) -> Array:
+    """A scalar 0 that JAX takes for a linear function of this array."""
+    return jnp.sum(lax.slice_in_dim(like[None], 0, 0).real).astype(jnp.float32)
+
+
+@jax.jit
+def _tied(arrays: Any) -> Any:
+    """The same values, each of which is batched, or has a tangent, if any of them is or has."""
+    zero = reduce(operator.add, map(_zero, jax.tree.leaves(arrays)))
+    return jax.tree.map(lambda x: x + zero.astype(x.dtype), arrays)
+
+
+def _identity(arrays: Any, transpose: Callable[[Any], Any]) -> Any:
+    """The arrays, with a backward pass of our own. ``custom_vjp`` would rule out forward mode."""
+    # The solve fails on a right side of which only a part has a tangent, in either direction.
+    solved = lax.custom_linear_solve(
+        lambda x: x, _tied(arrays), lambda _, x: x, lambda _, y: transpose(y)
+    )
+    return _tied(solved)
 
 
 def _is_zero(tangent: Any) -> bool:
     return isinstance(tangent, SymbolicZero)
-
-
-def _zero(like: Array) -> Array:
-    """A scalar 0 that JAX takes to be a linear function of this array, and so batches with it."""
-    empty = lax.slice_in_dim(like[None], 0, 0)
-    return jnp.sum(empty.real).astype(jnp.float32)
 
 
 @jax.custom_jvp
@@ -53,7 +63,7 @@ def _count_votes(tangents: list[Array]) -> tuple[list[Array], Array]:
         masked = (ballot[0] == ballot[1]) & (ballot[1] > 0)
         return [jnp.where(masked & ~jnp.isfinite(x), 0, x) for x in arrays], ballot
 
-    return _identity((tangents, jnp.full(2, _zero(tangents[0]))), transpose)
+    return _identity((tangents, jnp.zeros(2, jnp.float32)), transpose)
 
 
 def _enter_jvp(primals: tuple[list[Array]], tangents: tuple[list[Any]]) -> tuple[Any, Any]:
@@ -94,13 +104,6 @@ def _any_not_finite(arrays: list[Array]) -> Array:
     return reduce(operator.or_, (jnp.any(~jnp.isfinite(x)) for x in arrays), jnp.asarray(False))
 
 
-@jax.jit
-def _batched_alike(arrays: list[Array]) -> list[Array]:
-    """A copy of a shared argument for each trial, so that trials are masked before they add up."""
-    batched = sum(map(_zero, arrays)) == 0
-    return [jnp.where(batched, x, x) for x in arrays]
-
-
 def maskable(function: Function) -> Function:
     """Give a trial that failed, and that the loss masks, a gradient of zero in place of NaN.
 
@@ -115,7 +118,8 @@ def maskable(function: Function) -> Function:
         arrays = list(filter(_differentiable, leaves))
         if not arrays or _inside.get():  # Only the outermost call knows what its caller asked for.
             return function(*args, **kwargs)
-        arrays, ballot = _enter(_batched_alike(arrays) if len(arrays) > 1 else arrays)
+        # Each trial gets a copy of a shared argument, so that trials are masked before they add up.
+        arrays, ballot = _enter(_tied(arrays) if len(arrays) > 1 else arrays)
         args, kwargs = jax.tree.unflatten(
             structure, [arrays.pop(0) if _differentiable(x) else x for x in leaves]
         )

@@ -163,3 +163,9 @@ def test_single_precision_and_strict_promotion(tmp_path):
         row = sweep(tmp_path, model=typed).trials.to_pylist()[-1]
         assert row["dtype"] == "float32"
         assert float(rv.rebuild_trial(row, model=typed).values["y"]) == pytest.approx(row["y"])
+
+
+def test_shapes_beyond_those_kept_are_traced_again(finished, tmp_path, monkeypatch):
+    monkeypatch.setattr(schedule, "_KEPT_TRACES", 1)
+    monkeypatch.setattr(jax, "clear_caches", lambda: None)  # Other tests would compile again.
+    assert sweep(tmp_path).trials.equals(finished.trials)

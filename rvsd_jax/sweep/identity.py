@@ -9,17 +9,17 @@ import numpy as np
 from rvsd_jax.sweep import store
 from rvsd_jax.sweep.schedule import Shape
 from rvsd_jax.sweep.steps import Task, as_table, from_first_process, run_tasks, tasks_between
-from rvsd_jax.sweep.trial import Study
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def fingerprints(study: Study, shapes: list[Shape]) -> dict[str, Any]:
+def fingerprints(shapes: list[Shape]) -> dict[str, Any]:
     """What the manifest records of the user's functions."""
-    if not study.has_own_functions:
+    found = [shape.fingerprint for shape in shapes if shape.fingerprint]
+    if not found:
         return {}
-    digests, complete = zip(*(shape.fingerprint() for shape in shapes), strict=True)
+    digests, complete = zip(*found, strict=True)
     return {
         "program": hashlib.sha256("".join(digests).encode()).hexdigest(),
         "complete": all(complete),

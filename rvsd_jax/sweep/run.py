@@ -103,7 +103,7 @@ def run_sweep(
     description = {
         "config": asdict(replace(settings, model=study.name)),
         "parameters": grid,
-        "functions": fingerprints(study, shapes),
+        "functions": fingerprints(shapes),
         "rows": total,
         "device": jax.devices()[0].device_kind,
         "device_count": jax.device_count(),

@@ -19,6 +19,7 @@ from rvsd_jax.sweep.trial import Study
 _CHUNK_ROWS = 512
 _CHUNK_ENTRIES = 2**18
 _ACCELERATOR_FACTOR = 16
+_KEPT_TRACES = 32  # Each takes about 10 MB. Later shapes are traced again when their turn comes.
 
 
 class Shape:
@@ -48,13 +49,25 @@ class Shape:
         most = min(chunk or self._usual_chunk(), share)
         self.chunk = -(-share // -(-share // most)) * self.mesh.size
         require_memory(2000 * self.chunk * self.width, float, "one chunk", "lower the chunk")
+        self.program: Any = self._trace()
+        self.columns = {name: x.dtype for name, x in self.program.out_info.items()}
+        # Of one trial, so that it depends on neither the chunk nor the devices.
+        level = {} if self.levels is None else {"noise": self.levels[0]}
+        own = study.has_own_functions
+        self.fingerprint = fingerprint(self._one, level, np.int32(0)) if own else None
+
+    def _trace(self) -> Any:
         spec = PartitionSpec("trials")
         step = jax.shard_map(
             self._step, mesh=self.mesh, in_specs=spec, out_specs=spec, check_vma=False
         )
         gathered = NamedSharding(self.mesh, PartitionSpec()) if jax.process_count() > 1 else None
-        self.program = jax.jit(step, out_shardings=gathered).trace(self.inputs(range(1)))
-        self.columns = {name: x.dtype for name, x in self.program.out_info.items()}
+        return jax.jit(step, out_shardings=gathered).trace(self.inputs(range(1)))
+
+    def lower(self) -> Any:
+        """The step, ready to compile. JAX frees the compiled code once the trace is let go."""
+        program, self.program = self.program or self._trace(), None
+        return program.lower()
 
     def _usual_chunk(self) -> int:
         # A model that makes its own measurements does not show its size, so it goes cautiously.
@@ -74,11 +87,6 @@ class Shape:
     def _one(self, level: dict[str, Array], number: Array) -> dict[str, Any]:
         trial, traced = self._locate(number, jnp)
         return self.study.trial(self.config.seed, trial, self.static | traced | level).values
-
-    def fingerprint(self) -> tuple[str, bool]:
-        """That of one trial, which depends on neither the chunk nor the devices."""
-        level = {} if self.levels is None else {"noise": self.levels[0]}
-        return fingerprint(self._one, level, np.int32(0))
 
     def _step(self, numbers: Array) -> dict[str, Array]:
         # With the levels outermost, neighbours in the batch need about as many iterations.
@@ -122,4 +130,8 @@ def make_shapes(
         except ValueError as error:
             chosen = ", ".join(f"{x} = {static[x]}" for x in static if x in config.grid)
             raise ValueError(f"with {chosen or 'the defaults'}: {error}") from None
+        if len(shapes) > _KEPT_TRACES:
+            shapes[-1].program = None
+            if len(shapes) % _KEPT_TRACES == 0:
+                jax.clear_caches()
     return shapes

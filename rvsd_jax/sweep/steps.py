@@ -40,10 +40,10 @@ def tasks_between(shapes: list[Shape], start: int, stop: int) -> Iterator[Task]:
 def run_tasks(tasks: list[Task]) -> Iterator[dict[str, np.ndarray]]:
     """The rows a step at a time, computed one step ahead and compiled one shape ahead."""
     with ThreadPoolExecutor(1) as compiler:
-        following = compiler.submit(tasks[0].shape.program.lower().compile) if tasks else None
+        following = compiler.submit(tasks[0].shape.lower().compile) if tasks else None
         for number, (shape, _, numbers) in enumerate(tasks, 1):
             assert following is not None
-            lowered = tasks[number].shape.program.lower() if number < len(tasks) else None
+            lowered = tasks[number].shape.lower() if number < len(tasks) else None
             call = following.result()
             release_if_crowded()  # Here no other thread is compiling.
             following = None if lowered is None else compiler.submit(lowered.compile)

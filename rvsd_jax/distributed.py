@@ -1,10 +1,31 @@
 """Running on several hosts."""
 
 from functools import partial
-from unittest import mock
+from importlib import import_module
+from typing import Any
 
 import jax
-from jaxlib import _jax
+
+
+def _start_on_loopback(host: str) -> None:
+    """Start the backends. Gloo would listen on the address of the host's name.
+
+    JAX has no option for that, so the address goes in through a private function of jaxlib.
+    """
+    try:
+        private: Any = import_module("jaxlib._jax")
+        original = private.make_gloo_tcp_collectives
+    except (ImportError, AttributeError):
+        jax.distributed.shutdown()
+        raise RuntimeError(
+            f"the collectives of JAX {jax.__version__} cannot be kept on loopback; on a network "
+            "that you trust, give this host's name as the coordinator"
+        ) from None
+    private.make_gloo_tcp_collectives = partial(original, hostname=host)
+    try:
+        jax.devices()
+    finally:
+        private.make_gloo_tcp_collectives = original
 
 
 def connect(coordinator: str, processes: int, process_id: int) -> None:
@@ -28,7 +49,4 @@ def connect(coordinator: str, processes: int, process_id: int) -> None:
         coordinator_bind_address=coordinator,
     )
     if host == "localhost" or host.startswith("127."):
-        # Gloo would listen on the address of the host's name, and JAX has no option to stop it.
-        on_loopback = partial(_jax.make_gloo_tcp_collectives, hostname=host)
-        with mock.patch.object(_jax, "make_gloo_tcp_collectives", on_loopback):
-            jax.devices()
+        _start_on_loopback(host)

@@ -15,11 +15,12 @@ def remembered(function: Callable[..., Any], options: dict[str, Any], *arrays: A
     """``function(*arrays, **options)``, which must return plain containers of arrays."""
     traced = jax.jit(lambda *arrays: function(*arrays, **options))
     folder = jax.config.values["jax_compilation_cache_dir"]
-    if folder is None or not Path(folder).is_dir():
+    # JAX refuses to export a GPU's ``eig``, whose kernels it loads only while lowering.
+    if folder is None or not Path(folder).is_dir() or jax.default_backend() != "cpu":
         return traced(*arrays)
     shapes = jax.tree.map(lambda x: (x.shape, str(x.dtype)), arrays)
     call = function.__module__, function.__name__, options, shapes
-    digest = hashlib.sha256(repr((jax.__version__, jax.default_backend(), call)).encode())
+    digest = hashlib.sha256(repr((jax.__version__, call)).encode())
     for source in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(source.read_bytes())
     path = Path(folder, f"{digest.hexdigest()}.stablehlo")

@@ -13,7 +13,9 @@ is_number = re.compile(
     rf"\(?[+-]?([$€£¥] ?)?-?{_REAL}(j|[+-]{_REAL}[ij]|\s?[%$€£¥])?\)?", re.IGNORECASE
 ).fullmatch
 is_missing = re.compile(
-    r"\W*|#[\w/]+[!?]?|n\W?[ad]\W?|<na>|null|none|missing|[+-]?(nan|inf(inity)?)", re.IGNORECASE
+    r"\W*|#[\w/]+[!?]?|n\W?[ad]\W?|<na>|null|none|missing|unknown|err(or)?|fail(ed)?"
+    r"|[<>≤≥] ?(lo[dq]|[\d.,]+)|[+-]?(nan|inf(inity)?)",
+    re.IGNORECASE,
 ).fullmatch
 _THOUSANDS = {
     x: re.compile(rf"[+-]?[1-9]\d{{0,2}}([{x}]\d{{3}})+((?![{x}])[.,]\d+)?") for x in ".,"

@@ -4,7 +4,7 @@ import csv
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import islice, zip_longest
+from itertools import islice, product, zip_longest
 from pathlib import Path
 from statistics import mode
 from typing import Any
@@ -28,7 +28,7 @@ def _separator(lines: list[str]) -> str:
 
     Text has spaces too, so the space comes last if it leaves another separator in most rows.
     """
-    sample = list(islice((x for x in reversed(lines) if re.search(r"\d", x)), _SAMPLE))
+    sample = list(islice((x[:10_000] for x in reversed(lines) if re.search(r"\d", x)), _SAMPLE))
 
     def score(separator: str) -> float:
         rows = (next(csv.reader([x], delimiter=separator, skipinitialspace=True)) for x in sample)
@@ -72,25 +72,29 @@ def _shape(rows: list[Row]) -> tuple[int, list[int]]:
     sample = [row for row in sample if not row[0].startswith("#")] or sample
     width = mode(map(len, sample))
     columns = zip(*(row for row in sample if len(row) == width), strict=True)
-    shares = [np.mean([bool(is_number(cell)) for cell in column]) for column in columns]
-    return width, [j for j, share in enumerate(shares) if 2 * share >= max(shares)]
+    counts = np.array([sum(map(bool, map(is_number, column))) for column in columns])
+    return width, np.flatnonzero(2 * counts >= counts.max()).tolist()
 
 
 def _is_comment(row: Row, width: int, numeric: list[int], separator: str) -> bool:
     """A row that starts with # and cannot be data, unlike #N/A,5,6 or #00ff00,5,6."""
     if not row[0].startswith("#"):
         return False
-    spaced = row[0] == "#" if separator == " " else row[0].startswith("# ") and 0 in numeric
-    return spaced or not numeric[-1] < len(row) <= width
+    fits = numeric[-1] < len(row) <= width
+    if separator == " ":
+        return row[0] == "#" or not fits
+    if row[0].startswith("# "):
+        return 0 in numeric or not fits
+    return not fits and not any(map(is_number, row))
 
 
-def _refuse_summary(labels: list[Sequence[str]], table: np.ndarray, line: int) -> None:
-    """A last row of totals or means is not an observation. "Average" may also be a grade."""
-    for *above, label in labels:
-        if (found := _SUMMARY.fullmatch(label)) and above and label not in above:
-            near = np.abs(table[-1] - table[:-1].mean(axis=0)) <= 0.2 * table[:-1].std(axis=0)
-            if found["sum"] or near.all() or len(set(above)) == len(above):
-                raise ValueError(f"line {line} is a summary ({label}), not data; remove it")
+def _refuse_summary(labels: list[Sequence[str]], table: np.ndarray, lines: list[int]) -> None:
+    """Totals or means among the last rows are not observations. "Average" may also be a grade."""
+    for column, k in product(labels, range(max(1, len(lines) - 5), len(lines))):
+        if (found := _SUMMARY.fullmatch(column[k])) and column.count(column[k]) == 1:
+            near = np.abs(table[k] - table[:k].mean(axis=0)) <= 0.2 * table[:k].std(axis=0)
+            if found["sum"] or near.all() or len(set(column)) == len(column):
+                raise ValueError(f"line {lines[k]} is a summary ({column[k]}), not data; remove it")
 
 
 def _table(path: Path, drop: Sequence[str], header_line: int | None, square: bool) -> Table:
@@ -134,7 +138,7 @@ def _table(path: Path, drop: Sequence[str], header_line: int | None, square: boo
                 f"line {data_lines[row]} has {columns[j][row][:40]!r} for {names[j]!r}, which is "
                 "not a plain finite number; correct it, --drop the column, or name the --header"
             )
-    _refuse_summary([columns[j] for j in labels], table.values, data_lines[-1])
+    _refuse_summary([columns[j] for j in labels], table.values, data_lines)
     skipped = sorted(parsed.keys() - {*data_lines, None if header is None else lines[header]})
     notes = [f"skipped titles, units or comments on lines {skipped[:20]}"] * bool(skipped)
     if header is not None and header_line is None and any(map(is_number, rows[header])):

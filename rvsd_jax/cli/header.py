@@ -39,7 +39,9 @@ def _signs_of_header(row: Row, below: list[Row], numeric: list[int]) -> int:
     steps, low, high = np.diff(top), rest.min(axis=1), rest.max(axis=1)
     ordered = len(top) > 1 and (all(steps > 0) or all(steps < 0))
     # The only whole number in its column, or far from all the others.
-    whole = [row[j].isdigit() and np.mean([x.isdigit() for x in columns[j]]) < 0.2 for j in places]
+    whole = [
+        row[j].isdigit() and 5 * sum(map(str.isdigit, columns[j])) < len(below) for j in places
+    ]
     far = np.maximum(low - top, top - high) > 3 * (high - low)
     unlike = len(below) > 2 and all(far | np.array(whole))
     # Examples typed by hand often start 1, 2, 3.
@@ -94,7 +96,7 @@ def find_header(
     start = next((k for k in range(full) if not is_title(rows[k])), full)
     if square and len(rows) - start == len(numeric):
         return None, start
-    signs = _signs_of_header(rows[start], rows[start + 1 : start + 31], numeric)
+    signs = _signs_of_header(rows[start], rows[start + 1 : start + 13], numeric)
     if signs == 2:
         raise ValueError(
             f"line {lines[start]} may be a header or data: {rows[start][:6]}; "

@@ -12,7 +12,7 @@ from rvsd_jax.text import require_known
 
 # What pandas, R and people call a column of row numbers.
 _UNNAMED = re.compile(r"Unnamed: 0(\.\d+)?|\.\.\.1|__index_level_\d+__")
-_ROW_NUMBER = re.compile(r"#|id|idx|index|level_0|no\.?|nr\.?|row(id|names?)?", re.IGNORECASE)
+_ROW_NUMBER = re.compile(r"(?i:#|(.*[ _.])?id|idx|index|level_0|row(id|names?)?)|[Nn][or]\.?")
 
 
 class Table(NamedTuple):
@@ -52,9 +52,12 @@ def without_index(
     if not places:
         raise ValueError("no column of numbers is left")
     others = [names[j] for j in sorted({*left_out, *columns} - {*places})]
-    notes = (f"left out {others}",) if others else ()
+    notes = [f"left out {others}"] if others else []
+    first = columns[places[0]]
+    if len(first) > 3 and first[0] in (0, 1) and (np.diff(first) == 1).all():
+        notes.append(f"kept {names[places[0]]!r}, which counts the rows; --drop it if an index")
     values = np.column_stack([columns[j] for j in places])
-    return Table(values, [names[j] for j in places], places, notes)
+    return Table(values, [names[j] for j in places], places, tuple(notes))
 
 
 def read_parquet(path: Path, drop: Sequence[str] = ()) -> Table:

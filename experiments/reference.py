@@ -40,7 +40,8 @@ def _members(value: type) -> Iterator[str]:
                 text = ast.literal_eval(after.value) if isinstance(after, ast.Expr) else None
             else:
                 continue
-            yield f"- `{name}`" + (f": {' '.join(text.split())}" if text else "")
+            if not name.startswith(("_", "tree_")):
+                yield f"- `{name}`" + (f": {' '.join(text.split())}" if text else "")
 
 
 def _section(name: str, value: Any) -> str:

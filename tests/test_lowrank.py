@@ -52,8 +52,6 @@ def test_float32_resolves_a_flat_spectrum_far_below_the_top():
     a = normal(np.random.default_rng(0), 400, 100) + 100
     found = rv.svd(a.astype(np.float32), 5)
     np.testing.assert_allclose(found.s, np.linalg.svd(a)[1][:5], rtol=1e-4)
-    with jax.enable_x64(False), pytest.raises(ValueError, match="large mean"):
-        rv.pca(a + 1e8, 2)
 
 
 def test_sparse_and_matrix_free_input():

@@ -132,7 +132,7 @@ def maskable(function: Function) -> Function:
             failed, unchecked = ~result.ok, not kwargs.get("check", True)
         else:
             outputs = list(filter(_differentiable, jax.tree.leaves(result)))
-            failed, unchecked = _any_not_finite(outputs), False
+            failed, unchecked = _any_not_finite(outputs), not kwargs.get("check", True)
         return jax.tree.map(
             lambda x: _leave(x, ballot, failed, unchecked) if _differentiable(x) else x, result
         )

@@ -28,6 +28,7 @@ from rvsd_jax.linalg.arrays import (
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank import svd
+from rvsd_jax.lowrank.cur_core import fit_core
 from rvsd_jax.lowrank.maps import Map, as_map
 
 Method = Literal["pivot", "leverage", "norm"]
@@ -46,7 +47,13 @@ class CUR:
     columns: Array
 
     @property
+    def ok(self) -> Array:
+        """Whether the data are finite."""
+        return jnp.all(jnp.isfinite(self.u), axis=(-2, -1))
+
+    @property
     @entry_point
+    @maskable
     def approximation(self) -> Array:
         """The dense product."""
         c, r = (x.todense() if hasattr(x, "todense") else x for x in (self.c, self.r))
@@ -91,12 +98,6 @@ def _sample(key: Array, weights: Array, count: int) -> Array:
     return lax.top_k(scores, count)[1]
 
 
-def _pseudo_inverse(a: Array) -> Array:
-    u, s, vt = svd.svd(a, min(a.shape), solver="exact", check=False)
-    kept = s > max(a.shape) * epsilon(s) * s[0]
-    return matmul(dagger(vt) * jnp.where(kept, 1 / jnp.where(kept, s, 1), 0 * s)[None], dagger(u))
-
-
 def _choose(
     a: Map, rank: int, counts: tuple[int, int], method: Method, key: Array
 ) -> tuple[Array, Array]:
@@ -124,10 +125,8 @@ def _cur(
     unit = Map(fixed.data * safe_divide(jnp.ones_like(largest), largest))
     rows, columns = _choose(unit, rank, counts, method, as_key(key))
     c, r = _take(a, columns), dagger(_take(a.adjoint, rows))
-    if core == "optimal":
-        u = matmul(_pseudo_inverse(c), a(_pseudo_inverse(r)))
-    else:
-        u = _pseudo_inverse(c[rows])
+    # W⁺ = W⁺ W W⁺, so the intersection W gives its core by the same fit.
+    u = fit_core(c, a, r) if core == "optimal" else fit_core(c[rows], Map(c[rows]), c[rows])
     return CUR(c, u + 0 * largest, r, rows, columns)
 
 
@@ -142,6 +141,7 @@ def cur(
     method: Method = "pivot",
     core: Core = "optimal",
     key: Array | None = None,
+    check: bool = True,
 ) -> CUR:
     """Approximate a matrix by some of its own columns and rows.
 
@@ -157,6 +157,7 @@ def cur(
         core: "optimal" is C⁺ A R⁺. "intersection" is the pseudo-inverse of a[rows][:, columns],
             which reads nothing else of ``a`` but can be far less accurate.
         key: For the sampling methods. None stands for one fixed key.
+        check: Whether a plain call raises if the data are not finite. Otherwise ``u`` is NaN.
 
     >>> table = jnp.outer(jnp.arange(1.0, 5.0), jnp.arange(1.0, 4.0))
     >>> bool(jnp.allclose(cur(table, 1).approximation, table))
@@ -179,7 +180,8 @@ def cur(
     found = with_serial_blas(_cur, matrix, rank, (rows, columns), method, core, key)
     if is_traced(found):
         return found
-    require_finite("the data", found.u)
+    if check:
+        require_finite("the data", found.u)
     if matrix.is_dense:
         return found
     compress: Any = scipy.sparse.csr_array if scipy.sparse.issparse(a) else sparse.BCOO.fromdense

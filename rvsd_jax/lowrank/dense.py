@@ -15,7 +15,7 @@ from rvsd_jax.lowrank.derivatives import moving_subspace
 def right_spectrum(a: Array) -> tuple[Array, Array]:
     """All the singular values, and the right singular vectors."""
     _, values, rows = lapack.svd(lapack.qr(a)[1] if a.shape[0] > 2 * a.shape[1] else a)
-    return values + 0 * jnp.sum(jnp.abs(lax.stop_gradient(a))), dagger(rows)
+    return values + 0 * jnp.max(jnp.abs(lax.stop_gradient(a))), dagger(rows)
 
 
 @partial(jax.jit, static_argnums=1)

@@ -122,10 +122,25 @@ def on_host(shape: tuple[int, int], dtype: Any, forward: Any, backward: Any) -> 
     return Map(None, free=free, constant=True)
 
 
-def row_chunks(a: np.ndarray) -> Iterator[slice]:
+def row_chunks(a: Any) -> Iterator[slice]:
     """Runs of rows small enough to stay in the processor's cache."""
     step = max(64, CHUNK_ENTRIES // a.shape[1])
-    return (slice(start, start + step) for start in range(0, len(a), step))
+    return (slice(start, start + step) for start in range(0, a.shape[0], step))
+
+
+def is_streamed(a: Any) -> bool:
+    """Whether this is a memory map too large to read in one chunk."""
+    return isinstance(a, np.memmap) and a.size > CHUNK_ENTRIES
+
+
+def streamed(a: Any) -> Map:
+    """Products that read one run of rows at a time."""
+    return on_host(
+        a.shape,
+        working_dtype(a.dtype),
+        lambda x: np.concatenate([a[rows] @ x for rows in row_chunks(a)]),
+        lambda y: np.conj(sum(y[rows].T.conj() @ a[rows] for rows in row_chunks(a))).T,
+    )
 
 
 def is_sharded(a: Any) -> bool:
@@ -140,23 +155,23 @@ def as_matrix(a: Any, name: str) -> Any:
     return as_inexact(a, name) if isinstance(a, Array) or is_traced(a) else as_numbers(a, name)
 
 
+def check_matrix(a: Any, name: str) -> tuple[int, int]:
+    """Require a non-empty matrix, and return its shape."""
+    if len(a.shape) != 2 or 0 in a.shape:
+        raise ValueError(f"{name} must be a non-empty matrix, not shape {a.shape}")
+    return a.shape
+
+
 def as_map(a: Any, name: str = "a") -> Map:
     """Accept an array, a SciPy or JAX sparse matrix, a memory map, or a matrix-free operator."""
     a = as_matrix(a, name)
-    shape = a.shape
-    if len(shape) != 2 or 0 in shape:
-        raise ValueError(f"{name} must be a non-empty matrix, not shape {shape}")
+    shape = check_matrix(a, name)
     if isinstance(a, LinearMap):
         return Map(None, free=a)
     if isinstance(a, scipy.sparse.linalg.LinearOperator):
         return on_host(shape, working_dtype(a.dtype), a.matmat, a.rmatmat)
-    if isinstance(a, np.memmap) and a.size > CHUNK_ENTRIES:
-        return on_host(
-            shape,
-            working_dtype(a.dtype),
-            lambda x: np.concatenate([a[rows] @ x for rows in row_chunks(a)]),
-            lambda y: np.conj(sum(y[rows].T.conj() @ a[rows] for rows in row_chunks(a))).T,
-        )
+    if is_streamed(a):
+        return streamed(a)
     if scipy.sparse.issparse(a):
         entries = scipy.sparse.coo_array(a, copy=True)
         entries.sum_duplicates()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,29 @@ from jax import Array, lax
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import dagger, epsilon, matmul, safe_divide, safe_sqrt
+from rvsd_jax.linalg.arrays import dagger, epsilon, is_traced, matmul, safe_divide, safe_sqrt
 from rvsd_jax.linalg.checks import check_choice
-from rvsd_jax.linalg.inputs import as_inexact, is_sparse, rounded, working_dtype
+from rvsd_jax.linalg.inputs import as_inexact, is_sparse
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.lowrank import krylov, svd
-from rvsd_jax.lowrank.derivatives import known_svd, moving_subspace
-from rvsd_jax.lowrank.maps import Map, as_map, as_matrix, is_sharded, row_chunks
-from rvsd_jax.lowrank.moments import mean_and_scatter
+from rvsd_jax.lowrank.centring import HostRows, Mean, as_rows, near_origin, split_sum, subtract
+from rvsd_jax.lowrank.covariance import principal_axes
+from rvsd_jax.lowrank.maps import (
+    Map,
+    as_map,
+    check_matrix,
+    is_sharded,
+    is_streamed,
+    row_chunks,
+    streamed,
+)
+from rvsd_jax.lowrank.moments import moments
 
 Mode = Literal["auto", "covariance", "svd"]
-_MOST_COLUMNS = 1000
+_FEW_COLUMNS = 1000
+"""Up to here the covariance is the quicker way."""
+_MOST_COLUMNS = 5000
+"""Up to here it takes seconds, and so can stand in where the SVD fails."""
 
 
 @jax.tree_util.register_dataclass
@@ -38,6 +49,12 @@ class PCA:
     mean: Array = field(repr=False)
     residual: Array
     """As in ``svd``."""
+    ok: Array
+    """As in ``svd``."""
+    _mean_remainder: Array = field(repr=False)
+    """What rounding took from ``mean``, which may be more than the spread of the data."""
+    _deviations: Array = field(repr=False)
+    """The standard deviations, with 0 for those that are only rounding."""
     data: Any = field(default=None, repr=False)
     """The input, not copied, for ``scores``."""
 
@@ -48,38 +65,33 @@ class PCA:
 
     @property
     @entry_point
+    @maskable
     def loadings(self) -> Array:
         """The axes as columns, each scaled by its standard deviation."""
         return self.components.mT * safe_sqrt(self.explained_variance)[..., None, :]
 
-    def _spread(self) -> Array:
-        """The standard deviations, with 0 for those that are only rounding."""
-        variance = self.explained_variance
-        real = variance > (100 * epsilon(variance)) ** 2 * variance[..., :1]
-        return safe_sqrt(jnp.where(real, variance, 0))[..., None, :]
-
     @entry_point
+    @maskable
     def transform(self, x: Any, *, whiten: bool = False) -> Array:
         """The coordinates of rows, with unit variance if ``whiten``."""
-        x = as_matrix(x, "x")
-        shape, axes = x.shape, dagger(self.components)
-        if len(shape) < 2 or shape[-1] != axes.shape[-2]:
-            raise ValueError(f"x must have rows of length {axes.shape[-2]}, not shape {shape}")
-        if isinstance(x, np.ndarray) and x.ndim == 2 and len(x):
-            scores = jnp.concatenate(
-                [_project(rounded(x[k], "x"), self.mean, axes) for k in row_chunks(x)]
-            )
+        x, axes = as_rows(x), dagger(self.components)
+        if len(x.shape) < 2 or x.shape[-1] != axes.shape[-2]:
+            raise ValueError(f"x must have rows of length {axes.shape[-2]}, not shape {x.shape}")
+        x, mean = subtract(x, Mean(self.mean, self._mean_remainder))
+        if isinstance(x, HostRows):
+            scores = jnp.concatenate([_project(x[k], mean, axes) for k in row_chunks(x)], axis=-2)
         elif is_sparse(x):
-            scores = replace(as_map(x, "x"), mean=self.mean)(axes)
+            scores = replace(as_map(x, "x"), mean=mean.rounded)(axes)
         else:
-            scores = _project(as_inexact(x, "x"), self.mean, axes)
-        return safe_divide(scores, self._spread()) if whiten else scores
+            scores = _project(as_inexact(x, "x"), mean, axes)
+        return safe_divide(scores, self._deviations[..., None, :]) if whiten else scores
 
     @entry_point
+    @maskable
     def inverse_transform(self, scores: Any, *, whiten: bool = False) -> Array:
         """The rows that have these coordinates."""
         scores = as_inexact(scores, "scores")
-        scores = scores * self._spread() if whiten else scores
+        scores = scores * self._deviations[..., None, :] if whiten else scores
         return matmul(scores, self.components) + self.mean[..., None, :]
 
     def scree_plot(self, axes: Any = None) -> Any:
@@ -99,43 +111,100 @@ class PCA:
 
 
 @jax.jit
-def _project(x: Array, mean: Array, axes: Array) -> Array:
-    return matmul(x - mean[..., None, :], axes)
+def _project(x: Array, mean: Mean, axes: Array) -> Array:
+    return matmul(x - mean.rounded[..., None, :] - mean.remainder[..., None, :], axes)
 
 
-def _result(
-    axes: Array, squares: Array, total: Array, scale: Array, mean: Array, residual: Array
-) -> PCA:
-    components = dagger(axes * svd.sign_factors(axes))
-    residual = lax.stop_gradient(residual + 0 * total)
-    return PCA(components, squares * scale * scale, safe_divide(squares, total), mean, residual)
+class _Fit(NamedTuple):
+    """Sums of squares are over scale²."""
+
+    axes: Array
+    squares: Array
+    floor: Array | float
+    """The share of the largest of ``squares`` up to which they are the solver's rounding."""
+    column_squares: Array
+    scale: Array
+    mean: Mean
+    residual: Array | float
 
 
-@partial(jax.jit, static_argnums=(3, 4))
-def _from_scatter(mean: Array, scatter: Array, scale: Array, count: int, rank: int) -> PCA:
-    values, vectors = lapack.eigh(scatter)
-    # The scatter resolves variances only down to epsilon times the largest.
-    values = jnp.where(values > 2 * epsilon(values) * values[-1], values, 0)[::-1]
-    axes = moving_subspace(lambda x: matmul(scatter, x), vectors[:, ::-1], values, rank)
-    _, squares, turn = known_svd(matmul(scatter, axes), lax.stop_gradient(axes), values[:rank])
-    total, scale = jnp.trace(scatter).real, scale / (count - 1) ** 0.5
-    return _result(matmul(axes, turn), squares, total, scale, mean, jnp.zeros_like(total))
+@partial(jax.jit, static_argnums=2)
+def _result(fit: _Fit, origin: Mean | None, count: int, tol: float) -> PCA:
+    total, unit = jnp.sum(fit.column_squares), fit.scale / (count - 1) ** 0.5
+    deviations = safe_sqrt(fit.squares) * unit
+    # Entries that lie about a mean were rounded on its scale.
+    steps = epsilon(total) / 2 * jnp.max(jnp.abs(fit.axes * fit.mean.rounded[:, None]), axis=0)
+    real = (fit.squares > fit.floor * fit.squares[0]) & (deviations > steps)
+    mean, residual = fit.mean, lax.stop_gradient(fit.residual + 0 * total)
+    if origin is not None:
+        mean = split_sum(origin.rounded, mean.rounded + mean.remainder + origin.remainder)
+    return PCA(
+        components=dagger(fit.axes * svd.sign_factors(fit.axes)),
+        explained_variance=fit.squares * unit * unit,
+        explained_variance_ratio=safe_divide(fit.squares, total),
+        mean=mean.rounded,
+        residual=residual,
+        ok=residual <= tol,
+        _mean_remainder=mean.remainder,
+        _deviations=jnp.where(real, deviations, 0),
+    )
 
 
-def _centred(x: Any) -> tuple[Map, Array, Array, Array]:
-    """The centred data, their mean, their sum of squares over scale², and the scale."""
-    a = as_map(x, "x")
-    if a.data is not None and not a.is_dense:
-        mean = a.adjoint(jnp.ones((a.shape[0], 1), a.dtype))[:, 0].conj() / a.shape[0]
-        total = jnp.sum(replace(a, mean=mean).column_squares())
-        return replace(a, mean=mean), mean, total, jnp.ones_like(total)
-    if a.data is None and not isinstance(x, np.ndarray):
-        raise ValueError("the total variance needs the entries of x, so it cannot be matrix-free")
-    mean, squares, scale = mean_and_scatter(x if a.data is None else a.data, full=False)
-    # Streamed and sharded data are too large to copy, so their mean comes off in each product.
-    implicit = a.data is None or is_sharded(x)
-    centred = replace(a, mean=mean) if implicit else Map(a.data - mean[None])
-    return centred, mean, jnp.sum(squares).real, scale
+def _by_covariance(x: Array | HostRows, rank: int) -> _Fit:
+    n = x.shape[1]
+    require_memory(8 * n**2, float, f"the covariance of {n} columns", 'use mode="svd"')
+    found = moments(x, full=True)
+    axes, squares, column_squares = principal_axes(x, found, rank)
+    return _Fit(axes, squares, 0.0, column_squares, found.scale, found.mean, 0.0)
+
+
+@jax.jit
+def _centred_copy(x: Array, mean: Mean) -> Array:
+    return x - mean.rounded[None] - mean.remainder[None]
+
+
+@jax.jit
+def _sparse_moments(a: Map) -> tuple[Mean, Array, Array]:
+    largest = lax.stop_gradient(jnp.max(jnp.abs(a.data.data), initial=0))
+    scale = jnp.where(largest > 0, largest, 1)
+    unit = Map(a.data / scale)
+    mean = unit.adjoint(jnp.ones((a.shape[0], 1), a.dtype))[:, 0].conj() / a.shape[0]
+    return Mean(mean * scale, 0 * mean), replace(unit, mean=mean).column_squares(), scale
+
+
+def _by_svd(
+    x: Any, rank: int, solver: svd.Solver, tol: float, max_steps: int, key: Array | None
+) -> _Fit:
+    sharded = is_sharded(x)
+    # The mean of sparse, streamed and sharded data comes off in each product, to spare a copy.
+    if is_sparse(x):
+        a = as_map(x, "x")
+        mean, column_squares, scale = moments(a.data, False) if a.is_dense else _sparse_moments(a)
+        a = replace(a, mean=mean.rounded)
+    elif isinstance(x, HostRows) and is_streamed(x.data):
+        mean, column_squares, scale = moments(x, full=False)
+        a = replace(streamed(x), mean=mean.rounded)
+    else:
+        x = x.on_device() if isinstance(x, HostRows) else x
+        mean, column_squares, scale = moments(x, full=False)
+        a = Map(x, mean.rounded) if sharded else Map(_centred_copy(x, mean))
+    solver = "krylov" if sharded and solver == "auto" else solver
+    found = svd.solve(a, rank, solver, tol, max_steps, key, upright=sharded)
+    squares, floor = (found.s / scale) ** 2, (30 * epsilon(scale)) ** 2
+    return _Fit(dagger(found.vt), squares, floor, column_squares.real, scale, mean, found.residual)
+
+
+def _hides_columns(fit: _Fit, count: int) -> bool:
+    """Whether columns differ so much in their units that an SVD has lost the small ones."""
+    if is_traced(fit):
+        return False
+    # Centring costs the rows one dimension.
+    squares, columns = np.asarray(fit.squares)[: count - 1], np.asarray(fit.column_squares)
+    # Each singular value errs by eps · s_1. Ask for half its digits where those are cheap to get,
+    # and otherwise for two.
+    eps = epsilon(fit.scale)
+    least = squares[0] * (eps if len(columns) <= _FEW_COLUMNS else (100 * eps) ** 2)
+    return bool(squares[-1] < least and np.any((columns > 0) & (columns < least)))
 
 
 @entry_point
@@ -157,10 +226,11 @@ def pca(
         x: An array, a sparse matrix (never densified if large), a NumPy memory map (streamed),
             or a JAX array sharded by rows over devices or hosts (never gathered).
         rank: The number of components, static.
-        mode: "covariance" (R-mode) sums outer products and diagonalises them; it resolves
-            variances down to epsilon times the largest. "svd" (Q-mode) decomposes the centred
-            data. "auto" takes the first for dense data with at most 1,000 columns and at least
-            twice as many rows.
+        mode: "covariance" (R-mode) sums outer products and diagonalises them, and reads the data
+            again for variances far below the largest. "svd" (Q-mode) decomposes the centred
+            data. "auto" takes the first for dense data with at most 1,000 columns, if there are
+            at least twice as many rows. A plain call also takes it, up to 5,000 columns, if they
+            differ too much in scale for an SVD.
         solver, tol, max_steps, key, check: As in ``svd``.
 
     >>> line = jnp.array([[0.0, 0.0], [1.0, 1.0], [2.0, 2.0]])
@@ -168,34 +238,29 @@ def pca(
     2.0
     """
     check_choice("mode", mode, Mode)
-    x = as_matrix(x, "x")
-    streamed = isinstance(x, np.ndarray) and x.ndim == 2 and x.size > 0
-    a = None if streamed else as_map(x, "x")
-    dense = a is None or a.is_dense
-    x = a.data if a is not None and dense else x
-    count, n = x.shape
+    x = as_rows(x)
+    check_matrix(x, "x")
+    (count, n), dense = x.shape, not is_sparse(x)
     rank = svd.check_rank(rank, x.shape)
     if count < 2:
         raise ValueError("a variance needs at least 2 rows, but x has 1 sample")
-    if streamed and working_dtype(x.dtype).itemsize < x.dtype.itemsize:
-        sample = x[:: max(1, count // 256)]
-        if 0 < sample.std(axis=0).max() < 1e-4 * np.abs(sample).max():
-            raise ValueError(
-                "float32 would round away the spread of x about its large mean; call "
-                'jax.config.update("jax_enable_x64", True), or subtract the mean first'
-            )
     if mode == "covariance" and not dense:
         raise ValueError('the mode "covariance" needs dense data; sparse data use "svd"')
-    few = n <= _MOST_COLUMNS and (2 * n <= count or is_sharded(x))
-    few = few or (is_sharded(x) and not krylov.fits_window(rank, n))
+    rows, origin = near_origin(x)
+    few = n <= _FEW_COLUMNS and 2 * n <= count
+    if is_sharded(x):  # The only other way that never gathers the rows is the iteration.
+        few = n <= _FEW_COLUMNS or not krylov.fits_window(rank, n)
     if mode == "covariance" or (mode == "auto" and dense and few):
-        require_memory(6 * n**2, float, f"the covariance of {n} columns", 'use mode="svd"')
-        result = _from_scatter(*mean_and_scatter(x, full=True), count, rank)
+        fit = _by_covariance(rows, rank)
     else:
-        centred, mean, total, scale = _centred(x)
-        sharded = is_sharded(x)
-        solver = "krylov" if sharded and solver == "auto" else solver
-        found = svd.solve(centred, rank, solver, tol, max_steps, key, upright=sharded)
-        squares, scale = (found.s / scale) ** 2, scale / (count - 1) ** 0.5
-        result = _result(dagger(found.vt), squares, total, scale, mean, found.residual)
-    return replace(svd.within_tolerance(result, result.residual, tol) if check else result, data=x)
+        fit = _by_svd(rows, rank, solver, tol, max_steps, key)
+        if mode == "auto" and _hides_columns(fit, count):
+            if n <= _MOST_COLUMNS:
+                fit = _by_covariance(rows if dense else HostRows(rows), rank)
+            elif check:
+                raise ValueError(
+                    f"the columns of x differ too much in scale for {fit.scale.dtype} to resolve "
+                    f"{rank} components; standardise them, or ask for fewer"
+                )
+    result = _result(fit, origin, count, float(tol))
+    return replace(svd.within_tolerance(result, tol) if check else result, data=x)

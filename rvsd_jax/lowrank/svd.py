@@ -1,7 +1,7 @@
 """The truncated singular value decomposition."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -12,7 +12,18 @@ from jax import Array, lax
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import abs2, as_key, dagger, is_traced, matmul, poisoned, probe
+from rvsd_jax.linalg.arrays import (
+    abs2,
+    as_key,
+    dagger,
+    epsilon,
+    is_traced,
+    matmul,
+    poisoned,
+    probe,
+    safe_divide,
+    safe_sqrt,
+)
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.threads import with_serial_blas
@@ -25,7 +36,7 @@ Solver = Literal["auto", "exact", "krylov"]
 TOLERANCE = 1e-4
 
 
-@jax.tree_util.register_dataclass
+@jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class SVD:
     """a ≈ u · diag(s) · vt. It unpacks as ``u, s, vt``."""
@@ -35,6 +46,21 @@ class SVD:
     vt: Array
     residual: Array
     """The largest ‖aᴴ u_i − s_i v_i‖ / s_i, rounding aside; 0 for the exact solver."""
+    ok: Array
+    """Whether the data are finite and ``residual`` is within ``tol``."""
+    _factors: Any = field(default=None, init=False, repr=False)
+    """Two factors of the approximation that stay smooth where singular values tie or vanish.
+
+    ``dataclasses.replace`` drops them, as it should: they no longer belong to its result.
+    """
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
+        names = (x.name for x in fields(self))
+        return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
+
+    @classmethod
+    def tree_unflatten(cls, _: None, children: Any) -> "SVD":
+        return _with_factors(cls(*children[:-1]), children[-1])
 
     def __iter__(self) -> Iterator[Array]:
         return iter((self.u, self.s, self.vt))
@@ -47,9 +73,17 @@ class SVD:
 
     @property
     @entry_point
+    @maskable
     def approximation(self) -> Array:
-        """The best approximation of this rank."""
+        """The best approximation of this rank. Differentiate this, not ``u * s @ vt``."""
+        if self._factors is not None:
+            return matmul(*self._factors)
         return matmul(self.u * self.s[..., None, :], self.vt)
+
+
+def _with_factors(found: SVD, factors: tuple[Array, Array] | None) -> SVD:
+    object.__setattr__(found, "_factors", factors)
+    return found
 
 
 def sign_factors(vectors: Array) -> Array:
@@ -75,23 +109,26 @@ def _svd(a: Map, rank: int, exact: bool, tol: float, max_steps: int, key: Array 
     scale = jnp.where(values[0] > 0, values[0], 1)
     v, squares = vectors[:, :rank], (values / scale) ** 2
     if not a.constant:
-        v = moving_subspace(lambda x: a.adjoint(a(x) / scale) / scale, vectors, squares, rank, tol)
+        unit = 1 / scale  # The derivative of a quotient would form 1 / scale², which overflows.
+        v = moving_subspace(lambda x: a.adjoint(a(x) * unit) * unit, vectors, squares, rank, tol)
     image = a(v)
     u, triangle = lapack.qr(image / scale)
     pivots = jnp.diagonal(triangle)
     u = u * jnp.where(pivots == 0, 1, jnp.sign(pivots))[None, :]
-    u, s, turn = known_svd(image, u, values[:rank])
-    return SVD(u, s, dagger(matmul(v, turn)), residual)
+    u, s, turn = known_svd(30 * epsilon(values), image, u, values[:rank])
+    found = SVD(u, s, dagger(matmul(v, turn)), residual, residual <= tol)
+    return _with_factors(found, (image, dagger(v)))
 
 
 def _oriented(a: Map, *options: Any) -> SVD:
     if a.shape[0] >= a.shape[1]:
-        u, s, vt = found = _svd(a, *options)
+        found = _svd(a, *options)
+        u, vt, (left, right) = found.u, found.vt, found._factors
     else:
         found = _svd(a.adjoint, *options)
-        u, s, vt = dagger(found.vt), found.s, dagger(found.u)
+        vt, u, right, left = map(dagger, (found.u, found.vt, *found._factors))
     signs = sign_factors(dagger(vt))
-    return SVD(u * signs, s, vt * dagger(signs), found.residual)
+    return _with_factors(replace(found, u=u * signs, vt=vt * dagger(signs)), (left, right))
 
 
 _compiled = jax.jit(_oriented, static_argnums=(1, 2, 3, 4))
@@ -105,12 +142,13 @@ def check_rank(rank: Any, shape: tuple[int, ...]) -> int:
     return int(rank)
 
 
-def within_tolerance(result: Any, residual: Array, tol: float) -> Any:
+def within_tolerance(result: Any, tol: float) -> Any:
     """Raise if a concrete iteration fell short; under a transformation, give NaN."""
+    residual, ok = result.residual, result.ok
     if is_traced(residual):
-        return jax.tree.map(lambda x: x if x is residual else poisoned(x, residual <= tol), result)
+        return jax.tree.map(lambda x: x if x is residual or x is ok else poisoned(x, ok), result)
     require_finite("the data", reached := float(residual))
-    if reached > tol:
+    if not ok:
         raise RuntimeError(
             f"the iteration reached a residual of {reached:.2g}, not {tol:.2g}: the spectrum is "
             'flat; raise max_steps or tol, or use solver="exact"'
@@ -156,7 +194,7 @@ def svd(
 ) -> SVD:
     """The best approximation of a given rank, as ``u, s, vt``.
 
-    Works under jit, vmap and grad. The derivatives of the subspaces and of the approximation
+    Works under jit, vmap and grad. The derivatives of the subspaces and of ``approximation``
     are right when values tie on either side of the cut, and on rank-deficient input. The largest
     entry of each row of ``vt`` is positive.
 
@@ -177,7 +215,7 @@ def svd(
     [3.0, 2.0]
     """
     found = solve(as_map(a), rank, solver, tol, max_steps, key)
-    return within_tolerance(found, found.residual, tol) if check else found
+    return within_tolerance(found, tol) if check else found
 
 
 @entry_point
@@ -187,6 +225,13 @@ def latent_factors(a: Any, rank: int, **options: Any) -> tuple[Array, Array]:
 
     ``rows @ columns.T`` is the best approximation of this rank. The options are those of ``svd``.
     """
-    u, s, vt = svd(a, rank, **options)
-    root = jnp.where(s > 0, jnp.sqrt(jnp.where(s > 0, s, 1)), s)[None, :]
-    return u * root, vt.T * root
+    u, s, vt = found = svd(a, rank, **options)
+    top = lax.stop_gradient(jnp.where(s[0] > 0, s[0], 1))
+    root = (safe_sqrt(s / top) * jnp.sqrt(top))[None, :]
+    if not is_traced(s):
+        return u * root, vt.T * root
+    # Zero, but with the part of the product's derivative that the factors miss where values tie.
+    (left, right), v = found._factors, lax.stop_gradient(dagger(vt))
+    missed = matmul(left, matmul(right, v)) - matmul(u * s[None, :], matmul(vt, v))
+    missed = jnp.where(s > 30 * epsilon(s) * s[0], missed - lax.stop_gradient(missed), 0)
+    return u * root + safe_divide(missed, lax.stop_gradient(root)), vt.T * root

@@ -174,7 +174,7 @@ def cur_guarantee(
         decay, left.real.dtype
     )
     a = matmul(left * values[None], right)
-    counts = {
+    counts: dict[str, Any] = {
         "num_rows": min(rows, math.ceil(k**2 * t**3)),
         "num_columns": min(columns, math.ceil(k * t)),
     }

@@ -1,0 +1,139 @@
+"""Taking the offset out of rows on the host, before they are rounded to the working dtype."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.sparse
+from jax import Array
+
+from rvsd_jax.linalg.arrays import is_traced
+from rvsd_jax.linalg.inputs import (
+    as_numbers,
+    as_scipy,
+    double_precision,
+    is_sparse,
+    rounded,
+    working_dtype,
+)
+from rvsd_jax.linalg.limits import require_memory
+from rvsd_jax.lowrank.maps import as_matrix, is_sharded, row_chunks
+
+_SAMPLE = 256
+
+
+class Mean(NamedTuple):
+    """A row in twice the working precision, as the sum of two."""
+
+    rounded: Any
+    remainder: Any
+
+
+def split_sum(large: Array, small: Array) -> Mean:
+    """The sum, with its rounding error."""
+    total = large + small
+    return Mean(total, (large - total) + small)
+
+
+def _split(row: np.ndarray, dtype: np.dtype) -> Mean:
+    first = rounded(row, "the mean of x").astype(dtype)
+    return Mean(first, (row - first).astype(dtype))
+
+
+@dataclass(frozen=True)
+class HostRows:
+    """(data − origin) · basis, in double precision, and rounded only as each slice is read."""
+
+    data: Any
+    """A NumPy array, or a SciPy matrix in CSR format."""
+    origin: np.ndarray | None = None
+    basis: np.ndarray | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.data.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return working_dtype(self.data.dtype)
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        part = as_numbers(self.data[rows], "x")
+        part = part if self.origin is None else part - self.origin
+        return rounded(part if self.basis is None else part @ self.basis, "x")
+
+    def sample(self) -> np.ndarray:
+        """Some hundreds of evenly spaced rows."""
+        return self[:: max(1, self.shape[0] // _SAMPLE)]
+
+    def along(self, basis: Array) -> "HostRows":
+        return replace(self, basis=double_precision(basis))
+
+    def on_device(self) -> Array:
+        require_memory(self.data.size, self.dtype, "a copy of x")
+        if self.origin is None:
+            return jnp.asarray(self[:])
+        return jnp.asarray(np.concatenate([self[rows] for rows in row_chunks(self)]))
+
+
+def as_rows(x: Any) -> Any:
+    """An array or a sparse matrix, with nothing rounded that the host can hold."""
+    integers = isinstance(x, Array) and jnp.issubdtype(x.dtype, jnp.integer)
+    x = as_matrix(np.asarray(x) if integers and not (is_traced(x) or is_sharded(x)) else x, "x")
+    if is_sparse(x) and not (scipy.sparse.issparse(x) or is_traced(x)) and len(x.shape) == 2:
+        return as_scipy(x)
+    if not (isinstance(x, np.ndarray | Array) or is_sparse(x)):
+        raise ValueError("the total variance needs the entries of x, so it cannot be matrix-free")
+    return x
+
+
+def _would_round(x: np.ndarray) -> bool:
+    return not np.can_cast(x.dtype, working_dtype(x.dtype))
+
+
+def _shift_full_columns(x: Any, origin: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
+    """Shift the columns of a SciPy matrix that are fully stored, by default to a mean of zero.
+
+    That fills nothing in, and no other column can have a mean far above its spread.
+    """
+    x = scipy.sparse.coo_array(x, copy=True)
+    x.sum_duplicates()
+    x.data = double_precision(x.data, "x")
+    full = np.bincount(x.col, minlength=x.shape[1]) == x.shape[0]
+    origin = np.where(full, x.sum(axis=0) / x.shape[0] if origin is None else origin, 0)
+    x.data = x.data - origin[x.col]
+    return x, origin
+
+
+def near_origin(x: Any) -> tuple[Any, Mean | None]:
+    """The rows less a point near their mean, and that point: None if they are best left alone."""
+    if scipy.sparse.issparse(x):
+        dtype = working_dtype(x.dtype)
+        x, origin = _shift_full_columns(x)
+        x.data = rounded(x.data, "x").astype(dtype)
+        return x.tocsr(), _split(origin, dtype)
+    if not isinstance(x, np.ndarray):
+        return x, None
+    if not _would_round(x):
+        return HostRows(x), None
+    sample = double_precision(x[:: max(1, len(x) // _SAMPLE)], "x")
+    with np.errstate(invalid="ignore"):  # Entries that are not finite are reported later.
+        origin = sample[0] + np.nan_to_num(sample - sample[0], posinf=0, neginf=0).mean(axis=0)
+    return HostRows(x, origin), _split(origin, working_dtype(x.dtype))
+
+
+def subtract(x: Any, mean: Mean) -> tuple[Any, Mean]:
+    """Rows less as much of a mean as is best subtracted on the host, and the rest of the mean."""
+    dense = isinstance(x, np.ndarray) and x.ndim == 2 and x.size > 0
+    if is_traced(mean) or mean.rounded.ndim > 1 or not (dense or scipy.sparse.issparse(x)):
+        return x, mean
+    if dense and not _would_round(x):
+        return HostRows(x), mean
+    whole = double_precision(mean.rounded) + double_precision(mean.remainder)
+    if dense:
+        return HostRows(x, whole), _split(0 * whole, mean.rounded.dtype)
+    dtype = np.result_type(working_dtype(x.dtype), mean.rounded.dtype)
+    x, origin = _shift_full_columns(x, whole)
+    x.data = rounded(x.data, "x").astype(dtype)
+    return x, _split(whole - origin, dtype)

@@ -19,6 +19,7 @@ from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Decomposition, DecompositionError
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
+from rvsd_jax.discovery.findings import Level
 from rvsd_jax.distributed import connect
 from rvsd_jax.lowrank.cur import CUR, cur
 from rvsd_jax.lowrank.maps import LinearMap
@@ -44,6 +45,7 @@ __all__ = [
     "DecompositionError",
     "ErrorBound",
     "Instance",
+    "Level",
     "LinearMap",
     "Matching",
     "Mixture",

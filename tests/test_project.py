@@ -10,7 +10,17 @@ import rvsd_jax as rv
 from tests.truth import plant
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["cli", "estimators", "sweep", "applications", "theory", "core", "lowrank", "linalg"]
+LAYERS = [
+    "cli",
+    "estimators",
+    "sweep",
+    "applications",
+    "theory",
+    "core",
+    "discovery",
+    "lowrank",
+    "linalg",
+]
 
 
 def test_imports_point_down_the_layers():

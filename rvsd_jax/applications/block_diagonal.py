@@ -1,9 +1,8 @@
 """Simultaneous block diagonalisation of square matrices."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, Literal
 
 import jax
@@ -14,14 +13,15 @@ from jax import Array, lax
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core.discovery.exact import exact_blocks, orthogonal_residual
-from rvsd_jax.core.discovery.matrix_set import MatrixSet
-from rvsd_jax.core.discovery.search import search
-from rvsd_jax.core.discovery.structure import Structure
-from rvsd_jax.core.options import Method
+from rvsd_jax.core.options import SMALL, Method, check_tol
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import DecompositionError, Verdict, checked
 from rvsd_jax.core.status import Status
+from rvsd_jax.core.unknown_count import doubt_of, status_of
+from rvsd_jax.discovery.findings import Findings, Level
+from rvsd_jax.discovery.matrix_set import MatrixSet
+from rvsd_jax.discovery.split import spans
+from rvsd_jax.discovery.square import search_square
 from rvsd_jax.linalg.arrays import (
     abs2,
     cross,
@@ -44,7 +44,6 @@ from rvsd_jax.linalg.inputs import (
 from rvsd_jax.linalg.limits import require_memory
 
 Kind = Literal["orthogonal", "similarity", "congruence"]
-_EXACT = 1e-10
 _LARGEST_RESIDUAL = 0.5
 
 
@@ -65,6 +64,10 @@ class BlockDiagonalization(Verdict):
     """An integer from :class:`Status`."""
     sizes: tuple[int, ...] = field(metadata={"static": True})
     kind: Kind = field(metadata={"static": True})
+    levels: tuple[Level, ...] | None = field(default=None, repr=False)
+    """If the sizes were searched for, the nested answers that the data support, coarsest first."""
+    next_residual: float | None = field(default=None, repr=False)
+    """If the sizes were searched for, the share of a block that the best further split left off."""
 
     @entry_point
     @maskable
@@ -113,43 +116,16 @@ def _gather(matrices: Any) -> tuple[MatrixSet, np.dtype]:
     return MatrixSet(flat, n), working_dtype(given.dtype)
 
 
-def _structure(
-    matrices: MatrixSet, kind: Kind, tol: float | None, rng: np.random.Generator
-) -> tuple[Structure, float]:
-    # Whatever commutes with a normal matrix commutes with its adjoint, so the kinds then agree.
-    orthogonal = kind == "orthogonal" or (kind == "similarity" and matrices.is_normal(rng))
-    if orthogonal and (tol or 0) <= _EXACT:
-        for _ in range(3):
-            found = exact_blocks(matrices, rng)
-            residual = np.inf if found is None else orthogonal_residual(matrices, found, rng)
-            if found is not None and residual <= _EXACT:
-                # Noise also leaves one block.
-                if len(found.classes) > 1 or tol is not None or matrices.is_pattern():
-                    return found, residual
-                break
-    dense = matrices.dense()
-    if not dense.any():
-        identity, labels = np.eye(matrices.n), np.arange(matrices.n)
-        return Structure(identity, identity, labels, labels, 0 * labels), 0.0
-    found = search(dense, kind, 0.0 if tol is None and matrices.is_pattern() else tol, rng)
-    found = _tidy(found, kind)
-    return found, float(_residual(np, found.rows @ dense @ found.basis, found.u_labels))
-
-
-def _tidy(found: Structure, kind: Kind) -> Structure:
-    """Make the first block of each class orthonormal, and keep its copies aligned with it."""
-    if kind == "orthogonal":
-        return found
-    basis, factors = found.basis.copy(), {}
-    for block, group in enumerate(found.classes):
-        columns = found.u_labels == block
+def _tidy(found: Findings, kind: Kind) -> np.ndarray:
+    """The basis, with the first block of each class orthonormal and its copies aligned with it."""
+    basis, factors = found.split.basis.copy(), {}
+    for span, group in zip(spans(found.split.u_labels), found.classes, strict=True):
         if group not in factors:
-            factors[group] = np.linalg.inv(np.linalg.qr(basis[:, columns], mode="r"))
-        basis[:, columns] = basis[:, columns] @ factors[group]
+            factors[group] = np.linalg.inv(np.linalg.qr(basis[:, span], mode="r"))
+        basis[:, span] = basis[:, span] @ factors[group]
         if kind == "similarity":
-            basis[:, columns] *= columns.sum() ** 0.5 / np.linalg.norm(basis[:, columns])
-    rows = np.linalg.inv(basis) if kind == "similarity" else basis.T.conj()
-    return found._replace(basis=basis, rows=rows)
+            basis[:, span] *= len(factors[group]) ** 0.5 / np.linalg.norm(basis[:, span])
+    return basis
 
 
 def _residual(xp: Any, transformed: Any, labels: Any) -> Any:
@@ -186,12 +162,66 @@ def _with_sizes(
     return replace(found, residual=residual, status=status)
 
 
-def _in_order(found: Structure, sizes: tuple[int, ...]) -> Structure:
+def _searched(
+    matrices: MatrixSet, dtype: np.dtype, kind: Kind, tol: float | None, key: Array | None
+) -> BlockDiagonalization:
+    found, residual = search_square(matrices, kind, tol, generator(key))
+    basis, labels = found.split.basis, found.split.u_labels
+    if residual is None:
+        basis = basis if kind == "orthogonal" else _tidy(found, kind)
+        rows = np.linalg.inv(basis) if kind == "similarity" else dagger(basis)
+        residual = (
+            _residual(np, rows @ matrices.normalized() @ basis, labels) if labels.any() else 0
+        )
+    return BlockDiagonalization(
+        basis=jax.device_put(basis.astype(dtype, copy=False)),
+        labels=jax.device_put(labels.astype(np.int32)),
+        classes=jax.device_put(found.classes.astype(np.int32)),
+        residual=jax.device_put(np.asarray(residual, np.finfo(dtype).dtype)),
+        status=jax.device_put(np.int32(status_of(found))),
+        sizes=tuple(found.split.sizes[0].tolist()),
+        kind=kind,
+        levels=tuple(x._replace(sizes=x.sizes[:, 0]) for x in found.levels),
+        next_residual=found.next_residual,
+    )
+
+
+def _in_order(found: BlockDiagonalization, sizes: tuple[int, ...]) -> BlockDiagonalization:
     """Renumber blocks that run from small to large, to follow ``sizes``."""
-    numbers = np.argsort(sizes, kind="stable")
-    columns = np.argsort(numbers[found.u_labels], kind="stable")
-    labels, classes = numbers[found.u_labels][columns], found.classes[np.argsort(numbers)]
-    return found._replace(basis=found.basis[:, columns], u_labels=labels, classes=classes)
+    numbers = np.argsort(sizes, kind="stable").astype(np.int32)
+    basis, labels, classes = map(np.asarray, (found.basis, numbers[found.labels], found.classes))
+    columns = np.argsort(labels, kind="stable")
+    arrays = jax.device_put((basis[:, columns], labels[columns], classes[np.argsort(numbers)]))
+    return replace(found, basis=arrays[0], labels=arrays[1], classes=arrays[2], sizes=sizes)
+
+
+def _plain_with_sizes(
+    matrices: MatrixSet,
+    dtype: np.dtype,
+    kind: Kind,
+    sizes: tuple[int, ...],
+    tol: float | None,
+    key: Array | None,
+) -> tuple[BlockDiagonalization, str]:
+    """What a jitted call gives; or else the search's blocks, which may repeat. Also why not ok.
+
+    In a large problem the search goes first, as it is far quicker, and stands if it is exact.
+    """
+
+    @cache
+    def compiled() -> BlockDiagonalization:
+        return _with_sizes(jnp.asarray(matrices.normalized(), dtype), kind, sizes, key)
+
+    if matrices.n <= SMALL and compiled().ok:
+        return compiled(), ""
+    found = _searched(matrices, dtype, kind, tol, key)
+    for level in found.levels or ():
+        if level.sizes.tolist() == sorted(sizes) != list(found.sizes):
+            found = _searched(matrices, dtype, kind, level.noise, key)
+    matches = found.ok and list(found.sizes) == sorted(sizes)
+    if matches and (found.residual < np.finfo(dtype).eps ** 0.5 or not compiled().ok):
+        return _in_order(found, sizes), ""
+    return compiled(), f"no blocks of sizes {sizes} fit; the data support {found.sizes}"
 
 
 @entry_point
@@ -216,7 +246,8 @@ def block_diagonalize(
             "congruence" for basisᴴ · B · basis.
         sizes: The static block sizes, which jit, vmap and grad need; they then also need that no
             two blocks are equivalent. ``(1,) * n`` is joint diagonalisation.
-        tol: The relative size of the noise. If None it is read from the data.
+        tol: The relative size of the noise, which picks one of the result's ``levels``. If None
+            it is read from the data; 0 accepts only exact blocks.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
 
@@ -225,8 +256,7 @@ def block_diagonalize(
     (1, 1, 2, 2)
     """
     check_choice("kind", kind, Kind)
-    if tol is not None and not 0 <= tol < 1:
-        raise ValueError(f"tol must be a relative size from 0 to below 1, not {tol}")
+    tol = check_tol(tol)
     sizes = None if sizes is None else tuple(positive_integer("sizes", x) for x in sizes)
     if is_traced(matrices, key):
         if sizes is None:
@@ -237,30 +267,14 @@ def block_diagonalize(
         return checked(result, ("basis",)) if check else result
 
     gathered, dtype = _gather(matrices)
-    if sizes is not None:
+    if sizes is None:
+        result = _searched(gathered, dtype, kind, tol, key)
+        cause = doubt_of(result)
+    else:
         _check_total(sizes, gathered.n)
-    found, residual = _structure(gathered, kind, tol, generator(key))
-    seen = tuple(np.bincount(found.u_labels).tolist())
-    if sizes is not None and Counter(sizes) != Counter(seen):
-        # Known sizes reach through more noise than the search does.
-        result = _with_sizes(jnp.asarray(gathered.dense(), dtype), kind, sizes, key)
-        if check and not result.ok:
-            cause = f"no blocks of sizes {sizes} fit; the data support {seen}"
-            raise DecompositionError(result, cause)
-        return result
-    found = found if sizes is None else _in_order(found, sizes)
-    status = Status.OK if residual < _LARGEST_RESIDUAL else Status.TOO_NOISY
-    result = BlockDiagonalization(
-        basis=jax.device_put(found.basis.astype(dtype, copy=False)),
-        labels=jax.device_put(found.u_labels.astype(np.int32)),
-        classes=jax.device_put(found.classes.astype(np.int32)),
-        residual=jax.device_put(np.asarray(residual, np.finfo(dtype).dtype)),
-        status=jax.device_put(np.int32(status)),
-        sizes=sizes or seen,
-        kind=kind,
-    )
-    if check and status:
-        raise DecompositionError(result, f"the best blocks leave a residual of {residual:.2g}")
+        result, cause = _plain_with_sizes(gathered, dtype, kind, sizes, tol, key)
+    if check and not result.ok:
+        raise DecompositionError(result, cause)
     return result
 
 

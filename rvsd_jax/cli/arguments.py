@@ -112,6 +112,12 @@ def _add_cp(command: argparse.ArgumentParser) -> None:
     _add_output(command, "the weights and factors (.npz or .mat)")
 
 
+def _add_tol(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--tol", type=float, help="the relative size of the noise (default: read from the data)"
+    )
+
+
 def _add_decompose(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("file", type=Path, help="a .npy, .npz or .mat file of operators")
@@ -119,6 +125,7 @@ def _add_decompose(command: argparse.ArgumentParser) -> None:
         "-s", "--num-blocks", "--blocks", type=int, metavar="S", help="default: found from the data"
     )
     add("--dims", type=_dims, help="block sizes: 3,4 or, as dim U x dim V, 2x3,4x4")
+    _add_tol(command)
     add("--add-identity", action="store_true", help="append the identity, so that V_j = U_j")
     add("--domain", metavar="NAME", help="the variable whose columns span U")
     add("--codomain", metavar="NAME", help="the variable whose columns span V")
@@ -157,7 +164,7 @@ def _add_blockdiag(command: argparse.ArgumentParser) -> None:
     kinds = "orthogonal", "similarity", "congruence"
     add("--kind", choices=kinds, default=kinds[0], help="default: %(default)s")
     add("--sizes", type=_integers, help="the block sizes, such as 3,4 (default: the finest)")
-    add("--tol", type=float, help="the relative size of the noise (default: read from the data)")
+    _add_tol(command)
     add("--seed", type=_seed, default=0, help="of the random elements (default 0)")
     _add_input(command)
     _add_output(command)

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.sparse
 
 from rvsd_jax.applications.block_diagonal import block_diagonalize
-from rvsd_jax.cli import reading, writing
+from rvsd_jax.cli import levels, reading, writing
 
 _MOST_DRAWN = 4e10  # Multiplications; beyond them the picture shows random combinations.
 
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> None:
             args.plot, title, before, rows @ before @ basis, (labels,) * 2, args.force
         )
     if args.json:
-        writing.print_json(summary)
+        writing.print_json(summary | levels.summary(result))
         return
     print(f"{len(matrices)} matrices of size {len(basis)}: {len(classes)} block(s), {args.kind}")
     print(" size  copies  classes")
@@ -51,3 +51,4 @@ def run(args: argparse.Namespace) -> None:
     print(f"residual {summary['residual']:.2g}")
     if len(copies) < len(classes):
         print("Copies in one class are equivalent: only the sum of their subspaces is unique.")
+    levels.show(levels.summary(result))

@@ -6,15 +6,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from rvsd_jax.cli import writing
+from rvsd_jax.cli import levels, writing
 from rvsd_jax.cli.cache import remembered
 from rvsd_jax.cli.reading import ArrayFile, read_operators
+from rvsd_jax.core.options import check_tol
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.problem import check_arrays
-from rvsd_jax.core.result import Decomposition, checked
+from rvsd_jax.core.result import Decomposition, DecompositionError, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
-from rvsd_jax.core.unknown_count import discover
+from rvsd_jax.core.unknown_count import discover, doubt_of
 
 _MARGINS = ("residual", "floor", "gap", "uncertainty")
 _SAVED = ("u_basis", "u_labels", "v_basis", "v_labels", "blocks", "classes", *_MARGINS)
@@ -33,22 +34,28 @@ def _solve(
 def _decompose(args: argparse.Namespace, *given: Any) -> tuple[Decomposition, list[float]]:
     """The result, and the estimated error of each block; NaN for blocks that are not unique."""
     options = {"dims": args.dims, "method": args.method, "solver": args.solver}
-    estimates = []
+    solved = []
 
-    def solve(count: int | None) -> Decomposition:
+    def solve(count: int | None, *arrays: Any) -> Decomposition:
         seed = np.uint32(args.seed)
-        arrays, errors = remembered(_solve, options | {"num_blocks": count}, *given, seed)
-        estimates.append(errors.tolist())
-        return Decomposition(num_blocks=len(errors), dims=args.dims, **arrays)
+        fields, errors = remembered(_solve, options | {"num_blocks": count}, *arrays, seed)
+        solved.append((Decomposition(num_blocks=len(errors), dims=args.dims, **fields), errors))
+        return solved[-1][0]
 
     if args.num_blocks is not None or args.dims is not None:
-        return solve(args.num_blocks), estimates[0]
-    arrays = check_arrays(given[0], given[1], given[2], args.method, args.solver)
-    result = discover(*arrays, jax.random.key(args.seed) if args.seed else None, solve)
-    if result.copies is None:  # It came from ``solve``.
-        return result, estimates[0]
-    if result.ok and len(set(result.classes.tolist())) == result.num_blocks:
-        return result, error_estimate(given[0], result).tolist()
+        if args.tol is not None:
+            raise ValueError(
+                "--tol picks among the counts that the data support: give it or a count"
+            )
+        return solve(args.num_blocks, *given), solved[0][1].tolist()
+    operators, domain, codomain = given
+    check_arrays(operators, domain, codomain, args.method, args.solver)
+    key = jax.random.key(args.seed) if args.seed else None
+    result = discover(operators, domain, codomain, check_tol(args.tol), key, solve)
+    if solved and result.u_basis is solved[-1][0].u_basis:
+        return result, solved[-1][1].tolist()
+    if result.ok and 1 < len(set(result.classes.tolist())) == result.num_blocks:
+        return result, error_estimate(operators, result).tolist()
     return result, [np.nan] * result.num_blocks
 
 
@@ -61,19 +68,21 @@ def _summary(
         "ok": int(result.status) == Status.OK,
         "status": Status(int(result.status)).name.lower(),
         "shape": list(operators.shape),
-        "method": method,
+        "method": method if result.copies is None else "search",
         "num_blocks": result.num_blocks,
         "u_sizes": np.bincount(np.asarray(result.u_labels), minlength=count).tolist(),
         "v_sizes": np.bincount(np.asarray(result.v_labels), minlength=count).tolist(),
         "classes": classes,
         "error_estimate": errors,
         **{name: float(getattr(result, name)) for name in _MARGINS},
+        **levels.summary(result),
     }
 
 
 def _print_table(summary: dict[str, Any]) -> None:
     m, rows, columns = summary["shape"]
-    found = f"{summary['num_blocks']} block(s) by the {summary['method']} method"
+    source = "the search" if summary["method"] == "search" else f"the {summary['method']} method"
+    found = f"{summary['num_blocks']} block(s) by {source}"
     print(f"{m} operators of size {rows} x {columns}: {found}")
     print("block  dim U  dim V  class  estimated error")
     rows = zip(
@@ -84,6 +93,7 @@ def _print_table(summary: dict[str, Any]) -> None:
     if len(set(summary["classes"])) < summary["num_blocks"]:
         print("Blocks of one class are equivalent: only the sum of their subspaces is unique.")
     print(", ".join(f"{name} {summary[name]:.2g}" for name in _MARGINS))
+    levels.show(summary)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -103,6 +113,8 @@ def run(args: argparse.Namespace) -> None:
     summary = _summary(operators, result, errors, args.method)
     if args.json and not summary["ok"]:
         writing.print_json(summary)
+    if doubt := doubt_of(result):
+        raise DecompositionError(result, doubt)
     checked(result)
 
     if args.out:

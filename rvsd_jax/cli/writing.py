@@ -40,13 +40,15 @@ def print_json(summary: Mapping[str, Any]) -> None:
     """Print strict JSON, with null for numbers that are not finite and pairs for complex ones."""
 
     def clean(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {name: clean(item) for name, item in value.items()}
         if isinstance(value, list):
             return [clean(item) for item in value]
         if isinstance(value, complex):
             return [clean(value.real), clean(value.imag)]
         return None if isinstance(value, float) and not math.isfinite(value) else value
 
-    print(json.dumps({name: clean(value) for name, value in summary.items()}, allow_nan=False))
+    print(json.dumps(clean(summary), allow_nan=False))
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Any], force: bool) -> None:

@@ -43,6 +43,13 @@ def check_count(num_blocks: Any, dim_u: int, dim_v: int) -> int:
     return count
 
 
+def check_tol(tol: float | None) -> float | None:
+    """Require a relative size of the noise, or None."""
+    if tol is not None and not 0 <= tol < 1:
+        raise ValueError(f"tol must be a relative size from 0 to below 1, not {tol}")
+    return None if tol is None else float(tol)
+
+
 def block_sizes(dims: Dims) -> Sizes:
     """Read sizes such as (3, 4) or ((2, 3), (4, 4)) as (dim U_j, dim V_j) pairs."""
     if not np.iterable(dims) or isinstance(dims, str) or len(dims) == 0:

@@ -13,13 +13,13 @@ from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
 from rvsd_jax.core.alignment import split_large
 from rvsd_jax.core.eigen_split import eigen_split
 from rvsd_jax.core.null_space import NullSpace, null_space
-from rvsd_jax.core.options import Dims, Method, Solver
+from rvsd_jax.core.options import Dims, Method, Solver, check_tol
 from rvsd_jax.core.problem import Plan, Problem, check_arrays, make_plan, prepare
 from rvsd_jax.core.refinement import refine
 from rvsd_jax.core.report import Fit, read_blocks, report
-from rvsd_jax.core.result import Decomposition, checked
+from rvsd_jax.core.result import Decomposition, DecompositionError, checked
 from rvsd_jax.core.status import Margins
-from rvsd_jax.core.unknown_count import discover
+from rvsd_jax.core.unknown_count import discover, doubt_of
 from rvsd_jax.core.whitening import to_stack
 from rvsd_jax.linalg.threads import with_serial_blas
 
@@ -71,6 +71,7 @@ def decompose(
     codomain: ArrayLike | None = None,
     method: Method = "refined",
     solver: Solver = "auto",
+    tol: float | None = None,
     key: Array | None = None,
     check: bool = True,
 ) -> Decomposition:
@@ -91,6 +92,8 @@ def decompose(
             (ITCS 2024). "spectral" whitens first and spaces the eigenvalues evenly. "refined"
             then fits least squares, which is as accurate as the data allow.
         solver: "dense" factorises, "iterative" is matrix-free, "auto" picks by size.
+        tol: With no count, the relative size of the noise, which picks one of the result's
+            ``levels``. If None it is read from the data; 0 accepts only exact blocks.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: Whether a failure raises (plain call) or gives NaN bases (under a
             transformation). With False it returns the best effort; read ``status``.
@@ -105,10 +108,17 @@ def decompose(
     [[2, 2], [3, 3]]
     """
     if num_blocks is None and dims is None:
-        given = check_arrays(operators, domain, codomain, method, solver)
-        options: dict[str, Any] = {"domain": domain, "codomain": codomain, "key": key}
-        solve = partial(decompose, given[0], method=method, solver=solver, check=False, **options)
-        result = discover(*given, key, solve)
+        check_arrays(operators, domain, codomain, method, solver)
+        options: dict[str, Any] = {"method": method, "solver": solver, "key": key, "check": False}
+
+        def solve(count: int, b: Any, u: Any, v: Any) -> Decomposition:
+            return decompose(b, count, domain=u, codomain=v, **options)
+
+        result = discover(operators, domain, codomain, check_tol(tol), key, solve)
+        if check and (doubt := doubt_of(result)):
+            raise DecompositionError(result, doubt)
+    elif tol is not None:
+        raise ValueError("tol picks among the counts that the data support: give it or the count")
     else:
         plan, arrays = make_plan(operators, num_blocks, dims, domain, codomain, method, solver)
         call = partial(run, plan)

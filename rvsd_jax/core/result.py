@@ -14,6 +14,7 @@ from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.options import Sizes, size_labels
 from rvsd_jax.core.status import Status
+from rvsd_jax.discovery.findings import Level
 from rvsd_jax.linalg.arrays import is_traced, matmul, poisoned
 from rvsd_jax.linalg.factors import left_inverse
 
@@ -123,7 +124,11 @@ class Decomposition(Blocks, Verdict):
     domain_given: bool = field(default=False, repr=False, metadata={"static": True})
     """Whether the operators were restricted to a ``domain``."""
     copies: tuple[Array, ...] | None = field(default=None, repr=False)
-    """The classes and the two aligned bases, if blocks may repeat."""
+    """The classes and the two aligned bases, if the search found the bases itself."""
+    levels: tuple[Level, ...] | None = field(default=None, repr=False)
+    """If no count was given, the nested answers that the data support, coarsest first."""
+    next_residual: Array | float | None = field(default=None, repr=False)
+    """If no count was given, the share of a block that the best further split left off."""
 
     @property
     def classes(self) -> Array:
@@ -140,13 +145,18 @@ class Decomposition(Blocks, Verdict):
     @property
     @entry_point
     def noise(self) -> Array:
-        """An estimate of ‖ΔB‖_F / ‖B‖_F: the residual, corrected for what the fit absorbs."""
+        """An estimate of ‖ΔB‖_F / ‖B‖_F: the residual, corrected for what the fit absorbs.
+
+        It is NaN where any noise would fit as well, as with one block or a pencil.
+        """
         u, v = jnp.moveaxis(self.sizes, -1, 0)
         m, rows, columns = self.blocks.shape[-3:]
         turns = self.u_basis.shape[-2] * columns + self.v_basis.shape[-2] * rows
         fitted = turns + jnp.sum(m * u * v - u * u - v * v, axis=-1)
         share = 1 - fitted / (m * self.u_basis.shape[-2] * self.v_basis.shape[-2])
-        return self.residual / jnp.sqrt(jnp.clip(share, 0.01, 1)).astype(self.residual.dtype)
+        seen = (share > 0) & ~jnp.isnan(self.levels[0].noise if self.levels else 0.0)
+        noise = self.residual / jnp.sqrt(jnp.clip(share, 0.01, 1)).astype(self.residual.dtype)
+        return jnp.where(seen, noise, jnp.nan)
 
 
 class DecompositionError(RuntimeError):

@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.sparse.linalg
 
 from rvsd_jax.applications.clustering.algebraic import derivatives, monomials
-from rvsd_jax.core.discovery.search import search
+from rvsd_jax.discovery.search import search
 from rvsd_jax.lowrank.rank import leading_gap, widest_gap
 
 _MOST_DEGREE = 4
@@ -85,8 +85,8 @@ def algebraic_partitions(
             return
         if lower is not None and upper.gap > 1 and upper.columns.shape[1] <= _LARGEST_ALGEBRA:
             operators = derivatives(points, upper.columns, lower.columns, np)
-            found = search(operators, "equivalence", None, rng)
-            members = np.eye(len(found.classes))[found.v_labels]
+            found = search(operators, "equivalence", rng).split
+            members = np.eye(found.count)[found.v_labels]
             labels = ((lower.columns @ found.rows.T) ** 2 @ members).argmax(axis=1)
             labels = np.unique(labels, return_inverse=True)[1]
         yield [view for view in (lower, upper) if view is not None], labels

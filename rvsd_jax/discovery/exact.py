@@ -4,41 +4,46 @@ After Murota, Kanno, Kojima and Kojima: the eigenspaces of one Hermitian element
 algebra, joined wherever a second element couples them, span the classes of blocks.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import scipy.linalg
 import scipy.sparse
 from scipy.sparse import csgraph
 
-from rvsd_jax.core.discovery.matrix_set import MatrixSet
-from rvsd_jax.core.discovery.structure import (
-    Structure,
-    block_sums,
-    cut,
-    gaussian,
-    polar,
-)
+from rvsd_jax.discovery.findings import ordered
+from rvsd_jax.discovery.matrix_set import MatrixSet
+from rvsd_jax.discovery.proposals import is_tightly_coupled
+from rvsd_jax.discovery.split import Split, block_sums, gaussian, polar, spans
+from rvsd_jax.discovery.thresholds import CLEAR, DENSE, ROUNDING
 from rvsd_jax.linalg.arrays import abs2, dagger
 
-# Both are relative to matrices of Frobenius norm about 1.
-_COUPLED = 1e-8
-_DISTINCT = 1e-7
+# Eigenvalues this far apart leave their vectors half the digits. The matrices have norm about 1.
+_DISTINCT = ROUNDING**0.5
+_COUPLED = _DISTINCT / CLEAR
 _ROUNDS = 4
-_SAMPLED_FROM = 512
 _SAMPLES = 24
 
 
-def _spans(labels: np.ndarray) -> list[slice]:
-    ends = np.cumsum(np.bincount(labels))
-    return [slice(start, end) for start, end in zip([0, *ends], ends, strict=False)]
+class Exact(NamedTuple):
+    """Blocks that are still to be verified."""
+
+    split: Split
+    classes: np.ndarray
+    loose: list[np.ndarray]
+    """The columns of one block from each class that might split again, with a little noise."""
+    closest: float
+    """The least distance between two eigenvalues that were told apart, over their spread."""
 
 
-def _eigenspaces(matrices: MatrixSet, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-    """Orthonormal columns, and labels for the eigenspaces of a generic Hermitian element."""
+def _eigenspaces(matrices: MatrixSet, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+    """A generic Hermitian element's eigenvalues, eigenvectors, and labels for its eigenspaces."""
     element = matrices.random(rng)
     element = element + element.T.conj()
-    values, basis = np.linalg.eigh(element.toarray() if matrices.sparse else element)
+    spectrum, basis = np.linalg.eigh(element.toarray() if matrices.sparse else element)
     # Close eigenvalues would mix their vectors, so they are left for other elements to separate.
-    labels = cut(values, max(_DISTINCT, min(1e-3, 0.005 / len(values)) * np.ptp(values)))
+    apart = max(_DISTINCT, np.ptp(spectrum) / len(spectrum) / CLEAR**1.5)
+    labels = np.cumsum(np.diff(spectrum, prepend=spectrum[0]) > apart)
     for _ in range(_ROUNDS):
         shared = np.flatnonzero(np.bincount(labels)[labels] > 1)
         if len(shared) == 0:
@@ -47,7 +52,7 @@ def _eigenspaces(matrices: MatrixSet, rng: np.random.Generator) -> tuple[np.ndar
         coupled = [dagger(x @ columns) @ basis for x in (other, other.T.conj())]
         weights = rng.standard_normal((2, labels[-1] + 1))[:, labels] * matrices.n**0.5
         starts = np.diff(labels, prepend=-1) > 0
-        for span in (span for span in _spans(labels) if span.stop - span.start > 1):
+        for span in (span for span in spans(labels) if span.stop - span.start > 1):
             first = np.searchsorted(shared, span.start)
             rows = [x[first : first + span.stop - span.start] for x in coupled]
             local = sum(
@@ -56,12 +61,12 @@ def _eigenspaces(matrices: MatrixSet, rng: np.random.Generator) -> tuple[np.ndar
             values, rotation = np.linalg.eigh(local)
             basis[:, span] = basis[:, span] @ rotation
             starts[span.start + 1 : span.stop] = np.diff(values) > max(
-                _DISTINCT, 1e-4 * np.ptp(values)
+                _DISTINCT, np.ptp(values) / CLEAR**3
             )
         labels, before = np.cumsum(starts) - 1, labels[-1]
         if labels[-1] == before:
             break
-    return basis, labels
+    return spectrum, basis, labels
 
 
 def _align(columns: np.ndarray, coupling: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -78,32 +83,32 @@ def _align(columns: np.ndarray, coupling: np.ndarray, weights: np.ndarray) -> np
     return (columns.reshape(-1, t, k).swapaxes(0, 1) @ turns).swapaxes(0, 1)
 
 
-def _copies(loops: np.ndarray, rng: np.random.Generator, depth: int) -> Structure | None:
+def _copies(loops: np.ndarray, rng: np.random.Generator, depth: int) -> Exact | None:
     """Split the k dimensions of an eigenspace, given k×k matrices that couple it to itself."""
     k = loops.shape[1]
     loops = loops - np.trace(loops, axis1=1, axis2=2)[:, None, None] * np.eye(k) / k
     _, values, span = np.linalg.svd(loops.reshape(len(loops), -1), full_matrices=False)
-    units = span[values > 10 * _COUPLED].reshape(-1, k, k) * k**0.5
+    units = span[values > _DISTINCT].reshape(-1, k, k) * k**0.5
     # Skew units that anticommute make the complex numbers or the quaternions: nothing splits them.
     products = np.einsum("aji,bjk->abik", units.conj(), units)
     clifford = (
         products + products.swapaxes(0, 1) - 2 * np.multiply.outer(np.eye(len(units)), np.eye(k))
     )
-    real = units.dtype.kind != "c" and np.allclose(units, -dagger(units), atol=1e-5)
-    if len(units) and not (real and np.allclose(clifford, 0, atol=1e-5)):
+    real = units.dtype.kind != "c" and np.allclose(units, -dagger(units), atol=CLEAR * _DISTINCT)
+    if len(units) and not (real and np.allclose(clifford, 0, atol=CLEAR * _DISTINCT)):
         return exact_blocks(MatrixSet.of(units), rng, depth + 1) if depth < _ROUNDS else None
-    spinners = [np.eye(k), *units[:2], *([units[0] @ units[1]] if len(units) > 1 else [])]
+    algebra = [np.eye(k), *units[:2], *([units[0] @ units[1]] if len(units) > 1 else [])]
     basis = np.zeros((k, 0), loops.dtype) if len(units) else np.eye(k, dtype=loops.dtype)
     while basis.shape[1] < k:
         vector = scipy.linalg.null_space(basis.T)[:, 0] if basis.size else np.eye(k)[0]
-        basis = np.column_stack([basis, *(unit @ vector for unit in spinners)])
-    labels = np.arange(k) // len(spinners)
-    return Structure(basis, dagger(basis), labels, labels, np.zeros(labels[-1] + 1, int))
+        basis = np.column_stack([basis, *(unit @ vector for unit in algebra)])
+    labels = np.arange(k) // len(algebra)
+    return Exact(Split(basis, dagger(basis), labels, labels), np.zeros(labels[-1] + 1, int), [], 1)
 
 
-def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) -> Structure | None:
+def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) -> Exact | None:
     """The finest orthogonal blocks, not yet verified; None if the eigenspaces are inconsistent."""
-    basis, spaces = _eigenspaces(matrices, rng)
+    spectrum, basis, spaces = _eigenspaces(matrices, rng)
     coupling = dagger(basis) @ (matrices.random(rng) @ basis)
     weights = block_sums(abs2(coupling), spaces, spaces)
     weights += weights.T
@@ -112,17 +117,21 @@ def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) 
     )
     widths, labels, classes = np.bincount(spaces), np.zeros(matrices.n, int), [-1]
     others = [matrices.random(rng) for _ in range(4 if widths.max() > 1 else 0)]
+    values, loose = np.bincount(spaces, spectrum) / widths, []
     for members in (np.flatnonzero(groups == group) for group in range(count)):
         indices, k = np.flatnonzero(groups[spaces] == groups[members[0]]), widths[members[0]]
         if np.any(widths[members] != k):
             return None
         labels[indices] = len(classes) - 1
+        # In a large block, only a split that would outrank the exact one is worth a search.
+        bound = _DISTINCT if len(members) > DENSE and count > 1 else 1 / CLEAR
+        among = weights if count == 1 else weights[np.ix_(members, members)]
+        if len(members) > 1 and not is_tightly_coupled(values[members], among, bound):
+            loose.append(len(classes) - 1)
         if k == 1:
             classes.append(classes[-1] + 1)
             continue
-        columns = _align(
-            basis[:, indices], coupling[np.ix_(indices, indices)], weights[np.ix_(members, members)]
-        )
+        columns = _align(basis[:, indices], coupling[np.ix_(indices, indices)], among)
         mixed = [
             np.tensordot(columns, gaussian(rng, (len(members),), basis.dtype), (1, 0))
             for _ in range(2 * len(others))
@@ -131,30 +140,41 @@ def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) 
         inner = _copies(np.array(loops), rng, depth)
         if inner is None:
             return None
-        basis[:, indices] = (columns @ inner.basis).reshape(len(basis), -1)
-        labels[indices] += np.tile(inner.u_labels, len(members))
+        basis[:, indices] = (columns @ inner.split.basis).reshape(len(basis), -1)
+        labels[indices] += np.tile(inner.split.u_labels, len(members))
         classes += (classes[-1] + 1 + inner.classes).tolist()
-    found = Structure(basis, dagger(basis), labels, labels, np.array(classes[1:])).ordered()
-    return found._replace(rows=dagger(found.basis))
+    split, numbers = ordered(Split(basis, dagger(basis), labels, labels), np.array(classes[1:]))
+    closest = np.diff(values).min(initial=np.inf) / (np.std(spectrum) or 1)
+    return Exact(split, numbers, [basis[:, labels == j] for j in loose], closest)
 
 
-def orthogonal_residual(matrices: MatrixSet, found: Structure, rng: np.random.Generator) -> float:
-    """The root mean square over the matrices of the share that lies off the blocks.
+def misfits(matrices: MatrixSet, found: Exact, rng: np.random.Generator) -> tuple[float, float]:
+    """The share that lies off the blocks, and the worst block's misfit, its first copy included.
 
-    In large matrices, each large block is tested on random combinations of its columns.
+    Both are root mean squares over the matrices. In large matrices, each large block is tested on
+    random combinations of its columns.
     """
-    if len(found.classes) == 1:
-        return 0.0
-    spans, shares = _spans(found.u_labels), []
-    samples = [found.basis[:, span] for span in spans]
-    for k, x in enumerate(samples):
-        if matrices.n > _SAMPLED_FROM and x.shape[1] > _SAMPLES:
-            samples[k] = x @ rng.standard_normal((x.shape[1], _SAMPLES)) / _SAMPLES**0.5
+    basis, blocks = found.split.basis, spans(found.split.u_labels)
+    if len(blocks) == 1:
+        return 0.0, 0.0
+    samples = [basis[:, span] for span in blocks]
+    mixing: dict[int, np.ndarray] = {}
+    for j, x in enumerate(samples):
+        if matrices.n > DENSE and (d := x.shape[1]) > _SAMPLES:
+            mixing.setdefault(d, rng.standard_normal((d, _SAMPLES)) / _SAMPLES**0.5)
+            samples[j] = x @ mixing[d]
     columns, ends = np.hstack(samples), np.cumsum([x.shape[1] for x in samples])
+    firsts = np.searchsorted(found.classes, found.classes)
+    squares = []
     for matrix in matrices.witnesses(rng):
         image = matrix @ columns
-        total = np.linalg.norm(image)
-        for span, part in zip(spans, np.split(image, ends[:-1], axis=1), strict=True):
-            part -= found.basis[:, span] @ (found.rows[span] @ part)
-        shares.append(float(np.linalg.norm(image) / total) if total else 0.0)
-    return float(np.sqrt(np.mean(np.square(shares))))
+        total, parts = np.linalg.norm(image) or 1, np.split(image, ends[:-1], axis=1)
+        inside = [dagger(basis[:, span]) @ x for span, x in zip(blocks, parts, strict=True)]
+        for span, part, block in zip(blocks, parts, inside, strict=True):
+            part -= basis[:, span] @ block
+        outside = np.add.reduceat(abs2(image).sum(axis=0), np.append(0, ends[:-1]))
+        unequal = [0 if j == k else abs2(inside[j] - inside[k]).sum() for j, k in enumerate(firsts)]
+        squares.append(np.array([outside, unequal]) / total**2)
+    outside, unequal = np.mean(squares, axis=0)
+    worst = np.max((outside + unequal) * matrices.n / found.split.sizes[0])
+    return float(outside.sum() ** 0.5), float(worst**0.5)

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from rvsd_jax.core.discovery.structure import gaussian
+from rvsd_jax.discovery.split import gaussian
+from rvsd_jax.discovery.thresholds import ROUNDING
 from rvsd_jax.linalg.checks import require_finite
 from rvsd_jax.linalg.limits import require_memory
 
@@ -24,6 +25,12 @@ class MatrixSet:
             parts = np.ascontiguousarray(flat).view(float)
             largest = np.maximum(parts.max(axis=1), -parts.min(axis=1))
         require_finite("the matrices", largest)
+        self.values = flat.data if self.sparse else flat
+        """The stored entries, as given."""
+        self.given = flat
+        positive = largest[largest > 0]
+        self.smallest = float(positive.min() / positive.max()) if len(positive) else 1.0
+        """The size of the smallest matrix that is not zero, beside the largest."""
         # Squares of entries this far from 1 could leave the range of a float.
         if np.abs(np.log10(np.where(largest > 0, largest, 1))).max() > 100:
             flat = scipy.sparse.diags_array(1 / np.maximum(largest, 1e-300)) @ flat
@@ -66,23 +73,31 @@ class MatrixSet:
             return (self.random(rng) for _ in range(affordable))
         return map(self.matrix, range(len(self)))
 
-    def dense(self) -> np.ndarray:
-        """The normalised matrices, with shape (m, n, n)."""
+    def _stacked(self, flat: Any) -> np.ndarray:
         require_memory(12 * len(self) * self.n**2, self.dtype, "the search for noisy blocks")
-        flat = self.flat.toarray() if self.sparse else self.flat
-        return (flat * self.scales[:, None]).reshape(-1, self.n, self.n)
+        return (flat.toarray() if self.sparse else flat).reshape(-1, self.n, self.n)
+
+    def dense(self) -> np.ndarray:
+        """The matrices as given, with shape (m, n, n)."""
+        return self._stacked(self.given)
+
+    def normalized(self) -> np.ndarray:
+        """The matrices with norm 1, with shape (m, n, n)."""
+        return self._stacked(self.flat) * self.scales[:, None, None]
 
     def is_normal(self, rng: np.random.Generator) -> bool:
         """Whether each matrix commutes with its adjoint, judged on a random vector."""
         x = rng.standard_normal(self.n)
         for b in map(self.matrix, range(len(self))):
             there, back = b.T.conj() @ (b @ x), b @ (b.T.conj() @ x)
-            if np.linalg.norm(there - back) > 1e-13 * np.linalg.norm(there):
+            if np.linalg.norm(there - back) > ROUNDING * np.linalg.norm(there):
                 return False
         return True
 
     def is_pattern(self) -> bool:
         """Whether the entries are integers and largely zero, as in a graph: such data are exact."""
-        values = self.flat.data if self.sparse else self.flat
+        values = self.values
+        if not np.array_equal(values.ravel()[: self.n], np.round(values.ravel()[: self.n])):
+            return False
         few = np.count_nonzero(values) < 0.7 * len(self) * self.n**2
         return bool(few and np.array_equal(values, np.round(values)))

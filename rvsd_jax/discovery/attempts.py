@@ -1,0 +1,134 @@
+"""The best split of one block: fit each proposal in each frame, and weigh its evidence."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rvsd_jax.discovery.eigenspaces import components, strongest_links
+from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
+from rvsd_jax.discovery.frames import Frame, principal
+from rvsd_jax.discovery.proposals import Proposer
+from rvsd_jax.discovery.split import Split, rms
+from rvsd_jax.discovery.thresholds import CHANCE, CLEAR, LARGEST_NOISE
+from rvsd_jax.discovery.verdict import chance_ratio, evidence, is_collapsed, is_even, is_two_sided
+
+
+class View(NamedTuple):
+    """A frame in which the noise may be white, and the size of rounding in it."""
+
+    frame: Frame
+    problem: Problem
+    floor: float
+    even: bool = False
+    """Whether the frame is only right if the misfit is alike in all operators."""
+
+
+class Attempt(NamedTuple):
+    """A fitted split, and the logarithm of the odds that it is real."""
+
+    view: View
+    fit: Fit
+    evidence: float
+
+    @property
+    def contrast(self) -> float:
+        """The noise over the size of the operators."""
+        return self.fit.noise / rms(self.fit.problem.operators)
+
+    @property
+    def residual(self) -> float:
+        """The share of the operators that lies off the blocks."""
+        return self.fit.misfit**0.5 / float(np.linalg.norm(self.fit.problem.operators))
+
+    @property
+    def convincing(self) -> bool:
+        return self.evidence > -np.log(CHANCE) and self.contrast < LARGEST_NOISE
+
+    @property
+    def plausible(self) -> bool:
+        """Whether it would be convincing if its bases had cost less: too likely to dismiss."""
+        turns = self.fit.problem.absorbed(self.fit.split) * self.fit.problem.share
+        return self._replace(
+            evidence=self.evidence + (turns.sum() - np.trace(turns)) / 2
+        ).convincing
+
+
+class Noise(NamedTuple):
+    """A level of noise, and the degrees of freedom that it was measured with."""
+
+    size: float
+    freedom: float
+    floor: float
+    """Rounding, or the user's tolerance."""
+
+    def limit(self, freedom: float, tries: float = 1) -> float:
+        """The largest estimate with these degrees of freedom that is still of this level."""
+        return max(self.floor, self.size * chance_ratio(freedom, self.freedom, tries))
+
+    @property
+    def typical(self) -> float:
+        return max(self.floor, self.size)
+
+
+def above_noise(operators: np.ndarray, noise: Noise) -> np.ndarray:
+    """The orthogonal combinations of the operators that noise of this level does not reach."""
+    m, entries = len(operators), operators[0].size
+    return principal(operators, noise.limit(entries) * (1 + (m / entries) ** 0.5))
+
+
+def _weakest_cuts(fit: Fit, noise: Noise) -> Fit:
+    """Keep the cuts that are as clean as the cleanest, so that levels are met in order."""
+    couplings, count = fit.pair_noise, fit.split.count
+    freedom = (
+        2 * fit.problem.share * fit.problem.freedom(fit.split)[~np.eye(count, dtype=bool)].min()
+    )
+    weakest = strongest_links(couplings)[0]
+    limit = max(noise.limit(freedom, count**2), weakest * chance_ratio(freedom, 1 / CHANCE))
+    groups = components(couplings > limit)
+    if groups.max() + 1 == count:
+        return fit
+    return polish(evaluate(fit.problem, fit.split.relabelled(groups)), noise.floor)
+
+
+def _attempt(view: View, start: Split, noise: Noise, hopeful: bool) -> Attempt | None:
+    fit = evaluate(view.problem, start)
+    if hopeful:
+        fit = _weakest_cuts(polish(fit, view.floor / CLEAR), noise)
+    if is_collapsed(fit, noise.typical):
+        return None
+    like_noise = is_two_sided(fit) and (is_even(fit) or not view.even)
+    return Attempt(view, fit, evidence(fit, view.floor) if like_noise else -np.inf)
+
+
+def best_split(
+    views: Sequence[View], noise: Noise, rng: np.random.Generator, quiet: bool = False
+) -> tuple[Attempt | None, bool]:
+    """The first clear split of the first view's operators, or else the likeliest one.
+
+    Also returns whether the proposals were complete. With ``quiet``, splits under heavy noise
+    are not wanted.
+    """
+    base, best, settled = views[0], None, True
+    for source in (view for view in views if view is base or view.even):
+        operators = above_noise(source.problem.operators, noise)
+        proposer = Proposer(operators, base.problem.kind, noise.typical, rng)
+        for frame, start in proposer:
+            if quiet and start.noise > 2 / CLEAR:
+                continue
+            split = frame.leave(start.split)
+            for view in views if source is base else [source]:
+                moved = split if view is source else view.frame.enter(split)
+                # A least-squares fit can recover from almost any start.
+                hopeful = start.noise < 2 * LARGEST_NOISE or view.problem.has_least_squares
+                attempt = _attempt(view, moved, noise, hopeful)
+                if attempt is None:
+                    continue
+                if view is base and attempt.fit.noise <= noise.floor:
+                    return attempt, True
+                split = attempt.fit.split if view is source else split
+                best = attempt if best is None or attempt.evidence > best.evidence else best
+            if best is not None and best.convincing and best.contrast < 1 / CLEAR:
+                return best, True
+        settled = settled and proposer.settled
+    return best, settled

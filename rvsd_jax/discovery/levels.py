@@ -1,0 +1,225 @@
+"""Nested splits: refine at one level of noise until nothing splits, then go on to the next."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rvsd_jax.discovery.attempts import Attempt, Noise, View, above_noise, best_split
+from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
+from rvsd_jax.discovery.frames import Frame, principal, traceless
+from rvsd_jax.discovery.proposals import rules_out_quiet_splits
+from rvsd_jax.discovery.split import Split, rms
+from rvsd_jax.discovery.thresholds import CLEAR, UNEVEN
+from rvsd_jax.discovery.verdict import evidence
+from rvsd_jax.linalg.arrays import dagger
+
+
+class Rung(NamedTuple):
+    """The finest split at one level of noise."""
+
+    view: View
+    fit: Fit
+    noise: Noise
+    next_noise: float
+    """The noise that the best further split would imply; infinite if none was proposed."""
+    next_residual: float
+    """The share of its block that this split leaves off, or NaN."""
+    settled: bool = True
+    """Whether every iteration converged."""
+    decided: bool = True
+    """Whether no split was too likely to reject and too unlikely to accept."""
+
+
+class _Candidate(NamedTuple):
+    """The best split of one block. Its bases are in the coordinates of the whole problem."""
+
+    split: Split | None = None
+    noise: float = np.inf
+    residual: float = np.nan
+    freedom: float = 0.0
+    strength: float = 0.0
+    """The size of the block's entries."""
+    convincing: bool = False
+    plausible: bool = False
+    settled: bool = True
+    refitted: bool = False
+    """Whether ``noise`` is that of the whole fit."""
+
+    def limit(self, noise: Noise, freedom: float) -> float:
+        """Where heavy noise leaves no clear gap to real couplings, it must be even too."""
+        heavy = noise.size * CLEAR > self.strength
+        return noise._replace(size=noise.size / (UNEVEN if heavy else 1)).limit(freedom)
+
+
+def block_operators(fit: Fit, j: int) -> np.ndarray:
+    """What is left to split in block j, scaled to keep the noise of the whole problem."""
+    u, v = (slice(*np.searchsorted(x, (j, j + 1))) for x in fit.split[2:])
+    return traceless(fit.blocks[:, v, u] / fit.gains[j] ** 0.5, fit.problem.kind)
+
+
+def _candidate(
+    fit: Fit, j: int, noise: Noise, floor: float, rng: np.random.Generator
+) -> _Candidate:
+    operators, kind = block_operators(fit, j), fit.problem.kind
+    if min(operators.shape[1:]) == 1 or not len(strong := above_noise(operators, noise)):
+        return _Candidate()
+    quiet = noise.typical * operators.shape[1] * CLEAR**2 < rms(operators)
+    if quiet and rules_out_quiet_splits(strong, kind, rng):
+        return _Candidate()
+    independent = principal(operators, floor)
+    view = View(Frame.of(independent), Problem(independent, kind), floor)
+    attempt, settled = best_split([view], noise, rng, quiet)
+    if attempt is None:
+        return _Candidate(settled=settled)
+    inner, outer = attempt.fit.split, fit.split
+    split = inner._replace(
+        basis=outer.basis[:, outer.u_labels == j] @ inner.basis,
+        rows=inner.rows @ outer.rows[outer.v_labels == j],
+    )
+    freedom = attempt.fit.freedom * view.problem.share
+    return _Candidate(
+        split,
+        attempt.fit.noise,
+        attempt.residual,
+        freedom,
+        rms(operators),
+        attempt.convincing,
+        attempt.plausible,
+        settled,
+    )
+
+
+def _applied(view: View, fit: Fit, splits: dict[int, Split]) -> Fit:
+    """The fit with some blocks split, polished as a whole."""
+    outer, inner = fit.split, {}
+    for j, split in splits.items():
+        inner[j] = split._replace(
+            basis=dagger(outer.basis[:, outer.u_labels == j]) @ split.basis,
+            rows=split.rows @ np.linalg.pinv(outer.rows[outer.v_labels == j]),
+        )
+    return polish(evaluate(view.problem, outer.refined(inner)), view.floor / CLEAR)
+
+
+def _rise(coarse: Fit, fine: Fit, floor: float) -> Noise:
+    """The noise that would explain what a finer split adds to the misfit."""
+    freedom = fine.freedom - coarse.freedom
+    variance = max(fine.misfit - coarse.misfit, 0) / freedom
+    return Noise(variance**0.5, freedom * fine.problem.share, floor)
+
+
+class _Climber:
+    """A fit that is being refined, and the best split of each of its blocks once it is known."""
+
+    def __init__(self, view: View, fit: Fit, floor: float, rng: np.random.Generator) -> None:
+        self.view, self.fit, self.floor, self.rng = view, fit, floor, rng
+        self.previous = evaluate(view.problem, Split.whole(view.problem.operators))
+        self.worst = fit.noise
+        """The most noise that a split accepted so far has implied."""
+        self.known: list[_Candidate | None] = [None] * fit.split.count
+
+    @property
+    def noise(self) -> Noise:
+        """Measured on the cuts of the current level alone."""
+        return _rise(self.previous, self.fit, self.floor)
+
+    def accept(self, splits: dict[int, Split], fit: Fit | None = None) -> None:
+        self.fit = fit or _applied(self.view, self.fit, splits)
+        self.worst = max(
+            self.worst, *(x.noise for j, x in enumerate(self.known) if x and j in splits)
+        )
+        self.known = [
+            x
+            for j, known in enumerate(self.known)
+            for x in ([None] * splits[j].count if j in splits else [known])
+        ]
+
+    def candidates(self) -> list[tuple[int, Split, _Candidate]]:
+        """The blocks that have a split, the one with the least noise first."""
+        noise = self.noise
+        self.known = [
+            x or _candidate(self.fit, j, noise, self.view.floor, self.rng)
+            for j, x in enumerate(self.known)
+        ]
+        found = [(j, x.split, x) for j, x in enumerate(self.known) if x and x.split is not None]
+        return sorted(found, key=lambda x: x[2].noise)
+
+    def refine(self) -> bool:
+        """Accept the splits that the noise of this level explains. Returns whether any did."""
+        candidates, noise = self.candidates(), self.noise
+        alone = noise._replace(size=0.0) if self.fit.least_squares else noise
+        quiet = {j: split for j, split, x in candidates if x.noise <= x.limit(alone, x.freedom)}
+        if quiet:
+            self.accept(quiet)
+            return True
+        # In a least-squares fit the blocks share their noise, so only the whole fit can tell.
+        for j, split, x in candidates:
+            if (
+                self.fit.least_squares
+                and not x.refitted
+                and x.noise <= noise.limit(x.freedom) * UNEVEN**2
+            ):
+                finer = _applied(self.view, self.fit, {j: split})
+                rise = _rise(self.fit, finer, self.floor)
+                self.known[j] = x._replace(noise=rise.size, refitted=True)
+                if rise.size <= x.limit(noise, rise.freedom):
+                    self.accept({j: split}, finer)
+                    return True
+        return False
+
+    def rung(self) -> Rung:
+        known = [x for x in self.known if x]
+        best = min(known, key=lambda x: x.noise)
+        near = [x for x in known if x.noise <= self.noise.limit(x.freedom) * UNEVEN]
+        return Rung(
+            self.view,
+            self.fit,
+            self.noise,
+            best.noise,
+            best.residual,
+            all(x.settled for x in known),
+            not any(x.plausible for x in near),
+        )
+
+
+def climb(views: Sequence[View], tol: float | None, rng: np.random.Generator) -> list[Rung]:
+    """The levels of the first view's operators, coarsest first; one block if there is none.
+
+    The view that best explains the first split serves for all the others. With a tolerance,
+    every split within it stands and no other does.
+    """
+    base = views[0]
+    unknown = Noise(0.0, 1, max(base.floor, UNEVEN * (tol or 0)))
+    whole = evaluate(base.problem, Split.whole(base.problem.operators))
+    if min(base.problem.operators.shape[1:]) == 1 or not len(
+        above_noise(base.problem.operators, unknown)
+    ):
+        return [Rung(base, whole, unknown, np.inf, np.nan)]
+    first, settled = best_split(views if tol is None else views[:1], unknown, rng)
+    one_block = Rung(
+        base, whole, unknown, np.inf, np.nan if first is None else first.residual, settled
+    )
+    exact = first is not None and first.view is base and first.fit.noise <= unknown.floor
+    if first is None or not (exact or (tol is None and first.plausible)):
+        return [one_block]
+
+    climber = _Climber(first.view, first.fit, unknown.floor if exact else first.view.floor, rng)
+    rungs: list[Rung] = []
+    while True:
+        while climber.refine():
+            pass
+        real = [x for x in climber.candidates() if x[2].convincing and tol is None]
+        if real and real[0][2].noise <= CLEAR**0.5 * max(climber.noise.typical, climber.worst):
+            climber.accept({real[0][0]: real[0][1]})
+            continue
+        if not rungs and not exact:  # Only the finished split need be convincing.
+            fit = climber.fit
+            final = Attempt(first.view, fit, max(first.evidence, evidence(fit, first.view.floor)))
+            if not final.convincing:
+                return [one_block._replace(decided=not final.plausible)]
+        rungs.append(climber.rung())
+        if not real:
+            return rungs
+        climber.previous = climber.fit
+        climber.accept({real[0][0]: real[0][1]})
+        climber.known = [x if x and x.split is not None else None for x in climber.known]

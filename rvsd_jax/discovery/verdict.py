@@ -1,0 +1,167 @@
+"""Whether a split stands."""
+
+import numpy as np
+import scipy.linalg
+import scipy.special
+
+from rvsd_jax.discovery.fit import Fit, Problem
+from rvsd_jax.discovery.frames import norms
+from rvsd_jax.discovery.split import (
+    KEEPS_ADJOINTS,
+    KEEPS_IDENTITY,
+    Kind,
+    gaussian,
+    orthonormal,
+    rms,
+    spans,
+    triangular_factor,
+)
+from rvsd_jax.discovery.thresholds import (
+    BASIS_COST,
+    CHANCE,
+    CLEAR,
+    PASSES,
+    ROTATION_COST,
+    ROUNDING,
+    UNEVEN,
+)
+from rvsd_jax.linalg.arrays import dagger
+
+
+def chance_ratio(freedom: float, reference: float, tries: float = 1) -> float:
+    """How far one estimate of a noise level may exceed another of the same level.
+
+    The estimates have these degrees of freedom, and this is the largest of so many tries.
+    """
+    quantile = scipy.special.fdtri(max(freedom, 1), max(reference, 1), 1 - CHANCE / tries)
+    return UNEVEN * float(quantile) ** 0.5
+
+
+def _whitening(operators: np.ndarray, floor: float) -> tuple[float, list[np.ndarray]]:
+    """The likeliest Gaussian entries with rows and columns mixed freely, after one sweep.
+
+    Returns the mean logarithm of their variance, and what whitens U and then V.
+    """
+    total = 0.0
+    maps: list[np.ndarray] = []
+    for side in range(2):
+        operators = dagger(operators @ maps[0]) if side else operators
+        tall = operators.reshape(-1, operators.shape[2])
+        gram = dagger(tall) @ tall / len(tall)
+        largest = np.diagonal(gram).real.max()
+        shift = max(floor**2, len(gram) * np.finfo(float).eps * largest)
+        factor = scipy.linalg.cholesky(gram + shift * np.eye(len(gram)), check_finite=False)
+        total += 2 * float(np.log(np.diagonal(factor).real).mean())
+        maps.append(scipy.linalg.get_lapack_funcs("trtri", (factor,))(factor)[0])
+        floor /= max(largest, floor**2) ** 0.5
+    return total, maps
+
+
+def _unstructured(operators: np.ndarray, kind: Kind) -> float:
+    """The mean logarithm of the variance of operators with no structure, of size 1.
+
+    Where multiples of the identity were taken out, the likeliest ones are put back.
+    """
+    best, (on_u, on_v) = _whitening(operators, ROUNDING)
+    for _ in range(PASSES if kind in KEEPS_IDENTITY else 0):
+        identity = dagger(on_v) @ on_u
+        offsets = np.tensordot(operators, (on_v @ identity @ dagger(on_u)).conj())
+        offsets /= np.vdot(identity, identity).real
+        if rms(offsets) * rms(identity) < 1 / CLEAR:
+            break
+        operators = operators - offsets[:, None, None] * np.eye(len(identity))
+        variance, (on_u, on_v) = _whitening(operators, ROUNDING)
+        best = min(best, variance)
+    return best
+
+
+def _unabsorbed(fit: Fit) -> tuple[np.ndarray, float]:
+    """Each operator's entries off the blocks that the bases cannot cancel, and how many they can.
+
+    The bases are spent on the strongest operators, which come first.
+    """
+    outside, turns = np.sum(~fit.split.inside), fit.problem.absorbed(fit.split)
+    absorbed = float(turns.sum() - np.trace(turns))
+    entries = outside * np.arange(1, len(fit.problem.operators) + 1)
+    return np.clip(entries - absorbed, 0, outside), absorbed
+
+
+def evidence(fit: Fit, floor: float) -> float:
+    """The logarithm of the odds of these blocks with white noise, against no structure at all.
+
+    No structure means Gaussian operators, mixed by any matrices on the left, on the right and
+    among themselves. That hypothesis is the same in every frame, so frames can be compared, and
+    it explains ill-conditioning and dominant operators, which also leave a small misfit.
+    """
+    problem, split = fit.problem, fit.split
+    m, sizes = len(problem.operators), norms(problem.operators)
+    noise = max(fit.noise, floor)
+    relative = noise / sizes.max()
+    whole = _unstructured(problem.operators / sizes, problem.kind)
+    left, absorbed = _unabsorbed(fit)
+    if not left.any():  # Any operators of this shape split so.
+        return -np.inf
+    odds = float(left @ (whole + 2 * np.log(sizes.ravel() / noise)))
+    odds -= absorbed * (np.log(m) + (ROTATION_COST if problem.kind == "orthogonal" else BASIS_COST))
+    odds -= m * fit.overlap
+    columns, rows = np.linalg.inv(split.rows), np.linalg.inv(split.basis)
+    for u, v in zip(spans(split.u_labels), spans(split.v_labels), strict=True):
+        on_v, on_u = (triangular_factor(x) for x in (columns[:, v], dagger(rows[u])))
+        block = on_v @ fit.blocks[:, v, u] @ dagger(on_u) / sizes
+        odds -= block.size * (_whitening(block, relative)[0] - whole)
+    return odds * problem.share / (1 if problem.pairs.dtype.kind == "c" else 2)
+
+
+def is_two_sided(fit: Fit) -> bool:
+    """Whether each block is coupled both ways alike, as by noise. Triangular operators are not."""
+    if fit.problem.kind in KEEPS_ADJOINTS:
+        return True
+    freedom = fit.problem.freedom(fit.split)
+    into, out_of = (fit.couplings.sum(axis) / freedom.sum(axis) for axis in (0, 1))
+    least = min(freedom.sum(0).min(), freedom.sum(1).min())
+    limit = max(CLEAR, chance_ratio(least, least, len(into)) ** 2)
+    return bool(np.all(np.maximum(into, out_of) <= limit * np.minimum(into, out_of)))
+
+
+def is_collapsed(fit: Fit, noise: float) -> bool:
+    """Whether the blocks fit only by leaning on each other, as a Jordan block's eigenvectors do.
+
+    Their misfit then falls with the square of the angle between them, without end.
+    """
+    if fit.problem.kind == "orthogonal":
+        return False
+    sides = (
+        np.linalg.inv(fit.split.basis),
+        np.linalg.inv(fit.split.rows) if fit.problem.kind == "equivalence" else fit.split.rows,
+    )
+    on_u, on_v = (rms(x) * len(x) ** 0.5 for x in sides)
+    amplification = on_u * (on_u if fit.problem.kind == "congruence" else on_v)
+    return amplification > CLEAR * max(
+        1, rms(fit.problem.operators) / max(fit.noise, noise) / CLEAR**2
+    )
+
+
+def is_even(fit: Fit) -> bool:
+    """Whether the operators that the bases were not spent on are all left the same misfit."""
+    left, _ = _unabsorbed(fit)
+    misfits = norms(fit.transformed * ~fit.split.inside).ravel()[left == left[-1]]
+    return bool(misfits.max() <= CLEAR * misfits.min())
+
+
+def predicted_error(
+    fit: Fit, classes: np.ndarray, noise: float, floor: float, rng: np.random.Generator
+) -> float:
+    """How far fresh noise of this size moves the subspace of the worst class, in one step."""
+    problem, split = fit.problem, fit.split
+    if len(np.unique(classes)) == 1:
+        return 0.0
+    shaken = problem.operators + noise * gaussian(rng, problem.operators.shape, problem.pairs.dtype)
+    moved = Fit(Problem(shaken, problem.kind), split, fit.least_squares).step(
+        max(1, floor / (noise or floor))
+    )
+    worst = 0.0
+    for group in np.unique(classes):
+        members = classes[split.u_labels] == group
+        before, after = (orthonormal(x.basis[:, members]) for x in (split, moved.split))
+        worst = max(worst, float(np.linalg.norm(after - before @ (dagger(before) @ after), 2)))
+    return float(worst)

@@ -120,8 +120,12 @@ def eigenvalue(a: Array, index: int) -> Array:
 @_kernel(30)
 def eig(a: Array) -> tuple[Array, Array]:
     """Eigenvalues and right eigenvectors of a general matrix."""
-    values, vectors = lax.linalg.eig(_finite(a), compute_left_eigenvectors=False)
-    return values, vectors
+    # geev rescales a very large or small matrix, and that of SciPy 1.17 leaves the values rescaled.
+    a = _finite(a)
+    largest = jnp.max(jnp.abs(a))
+    scale = jnp.where(largest > 0, largest, 1)
+    values, vectors = lax.linalg.eig(a / scale.astype(a.dtype), compute_left_eigenvectors=False)
+    return values * scale.astype(values.dtype), vectors
 
 
 @_kernel(math.inf)  # jaxlib spreads even two small SVDs over threads.

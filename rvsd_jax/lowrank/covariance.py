@@ -106,6 +106,6 @@ def principal_axes(x: Array | HostRows, found: Moments, rank: int) -> tuple[Arra
     if traced:
         spectrum = lax.while_loop(unresolved, read_again, spectrum)
     else:  # Compiles the further passes only if they are needed.
-        while unresolved(jax.device_get(spectrum._replace(values=None, vectors=None))):
+        while int(spectrum.accepted) < rank and int(spectrum.passes) < _MOST_PASSES:
             spectrum = read_again(spectrum)
     return _differentiable(spectrum, found.scatter, rank)

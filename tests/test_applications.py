@@ -74,7 +74,7 @@ def test_cp_of_order_five_beyond_a_side_with_gaps():
     factors = [normal(rng, 3, 4, dtype=complex) for _ in range(5)]
     tensor = tensorly.cp_to_tensor((None, factors))
     found = rv.cp(np.where(rng.random(tensor.shape) < 0.05, np.nan, tensor), 4)
-    assert relative(tensorly.cp_to_tensor(found), tensor) < 1e-10
+    assert relative(tensorly.cp_to_tensor(jax.device_get(found)), tensor) < 1e-10
     assert worst(found.factors[4].T[:, :, None], factors[4].T[:, :, None]) < 1e-8
     with pytest.raises(ValueError, match="no flattening"):
         rv.cp(tensor, 10)

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from experiments import reference
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.cli.arguments import parser
 from rvsd_jax.sweep.config import read_config
 
@@ -20,7 +21,8 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
     text, names = page.read_text(encoding="utf-8"), {}
     for language, code in re.findall(r"```(\w+)\n(.*?)```", text, re.DOTALL):
         if language == "python":
-            exec(compile(code, page.name, "exec"), names)
+            # As a reader would run it; optax itself breaks the strict rules.
+            standard_promotion(exec)(compile(code, page.name, "exec"), names)
         elif language == "toml":
             assert read_config(tomllib.loads(code)).grid
         for line in re.findall(r"^rvsd (.*)", code, re.MULTILINE):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.krylov import conjugate_gradients
 from tests.truth import conditioned, normal, relative
@@ -37,6 +38,7 @@ def test_conjugate_gradients_stops_each_solve_of_a_batch_on_its_own():
     matrices, b = roots @ roots.mT, normal(rng, 3, 12)
     b[2] = np.nan
 
+    @standard_promotion
     def solve(a, b):
         return conjugate_gradients(lambda x: a @ x, b, rtol=1e-4, max_steps=99)
 

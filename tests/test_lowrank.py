@@ -68,7 +68,8 @@ def test_svd_derivatives_at_ties_and_low_rank(solver, dtype):
 
     def loss(a):
         u, s, vt = rv.svd(a, 3, solver=solver, tol=1e-12)
-        parts = u * s @ vt + u @ (u.conj().T @ weights.conj() ** 2) + weights**3 @ vt.conj().T @ vt
+        parts = u @ (u.conj().T @ weights.conj() ** 2) + weights**3 @ vt.conj().T @ vt
+        parts += u @ jnp.diag(s).astype(dtype) @ vt
         return jnp.sum(parts * weights).real
 
     both = jax.jit(jax.value_and_grad(loss))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import rvsd_jax as rv
+from rvsd_jax.backend.entry import standard_promotion
 from tests.truth import plant
 
 ROOT = Path(__file__).parents[1]
@@ -61,6 +62,7 @@ def test_c60_has_the_icosahedral_representations():
     assert c60.main() == expected
 
 
+@standard_promotion  # optax breaks the strict rules.
 def test_tuning_lowers_the_condition_number():
     from experiments import conditioning
 

@@ -78,8 +78,9 @@ def relative(a, b):
 
 
 def misclassified(found, true):
+    found, true = np.asarray(found), np.asarray(true)
     table = np.zeros((max(np.max(found), np.max(true)) + 1,) * 2)
-    np.add.at(table, (np.asarray(found), true), 1)
+    np.add.at(table, (found, true), 1)
     return 1 - table[scipy.optimize.linear_sum_assignment(-table)].sum() / len(true)
 
 

@@ -10,18 +10,12 @@ from jax import Array, lax
 
 from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.block_model import BlockModel, Factors
+from rvsd_jax.core.evidence import weigh_evidence
 from rvsd_jax.core.problem import Plan, Problem
 from rvsd_jax.core.report import TRUSTED, Fit
 from rvsd_jax.core.status import Margins
 from rvsd_jax.core.uncertainty import predicted_errors
-from rvsd_jax.core.whitening import (
-    on_blocks,
-    premultiply,
-    sum_inner,
-    sum_outer,
-    times,
-    whiten_repeatedly,
-)
+from rvsd_jax.core.whitening import on_blocks, premultiply, times, whiten_repeatedly
 from rvsd_jax.linalg.arrays import as_key, cross, dagger, epsilon, inner, matmul, safe_sqrt, select
 from rvsd_jax.linalg.batching import anywhere, chunked
 from rvsd_jax.linalg.factors import left_inverse, on_label, orient
@@ -29,7 +23,8 @@ from rvsd_jax.linalg.minimize import as_minimizer, descend
 
 Starter = Callable[[Plan, Problem, AdjointOperator, Array | None, Any], tuple[Fit, Margins]]
 
-_MAX_STEPS = 60
+_FIRST_STEPS = 300  # An ill-conditioned fit follows a long, curved valley.
+_RESTART_STEPS = 60
 _CACHE_ENTRIES = 2**13  # A chunk of a batch iterates until its slowest trial is done.
 _CERTAIN = 0.05
 _LARGEST_RESIDUAL = 0.2
@@ -37,18 +32,6 @@ _LARGEST_RESIDUAL = 0.2
 # The first start is the "spectral" answer.
 _PASSES = (1, 4, 8, 3, 16, 6, 2, 5, 10, 4, 20, 3, 12, 7, 2, 30)
 _EVENNESS = (0, 0, 1, 1, 1, 0, 0.4, 1, 1, 0.4, 1, 1, 1, 1, 1, 1)
-
-
-def _looks_like_noise(misfit: Array) -> Array:
-    """Whether a residual is spread out. One left by wrong blocks keeps to a few directions."""
-    total = inner(misfit, misfit)
-
-    def spread(gram: Array) -> Array:
-        expected = 1 / len(gram) + len(gram) / misfit.size
-        return inner(gram, gram) < 1.7 * expected * total**2
-
-    spread_out = spread(sum_inner(misfit, misfit)) & spread(sum_outer(misfit, misfit))
-    return spread_out & (total < _LARGEST_RESIDUAL**2)
 
 
 class _Best(NamedTuple):
@@ -71,7 +54,9 @@ def _attempt(
     start, margins = find(plan, problem, AdjointOperator(*white), key, evenness)
     model = _model(problem.data, start)
     point = model.normalize(Factors(start.blocks, start.u_dual))
-    point, converged, loss, _ = descend(model, point, _MAX_STEPS, plan.precision)
+    restarts = len(_passes(plan)) > 1
+    steps = jnp.where((number == 0) & restarts, _FIRST_STEPS, _RESTART_STEPS)
+    point, converged, loss, _ = descend(model, point, steps, plan.precision)
     # Starts may differ in their block sizes: compare them by Akaike's criterion.
     entries = jnp.sum(start.v_labels[:, None] == start.u_labels[None, :], dtype=loss.dtype)
     score = jnp.log(loss + 1e4 * epsilon(loss) ** 2) + 4 * entries / (plan.dim_u * plan.dim_v)
@@ -111,24 +96,31 @@ def _search(
     zero = jnp.int32(0)
     blank = jax.tree.map(jnp.zeros_like, attempt.eval_shape(zero))
     if len(_passes(plan)) == 1:
-        (best, margins), votes = attempt(zero), zero + 1
+        (best, margins), confirmed = attempt(zero), jnp.asarray(True)
     else:
         best, margins, votes, _ = lax.while_loop(unsure, again, (*blank, zero, zero))
+        confirmed = votes > 1
     start = best.start._replace(converged=best.converged)
     model = _model(problem.data, start)
-    # A fit that several starts reach, and that leaves only noise, can redeem a poor start.
-    misfit = model.linearize(best.point).outside(model.data)
-    redeemed = _looks_like_noise(misfit) & (votes >= min(2, len(_passes(plan))))
+    unjudged = start.uncertainty, start.sizes_match
 
-    def judged() -> Array:
+    def judged() -> tuple[Array, Array]:
+        """The fit's own predicted error counts if the odds favour it, however poor its start."""
         estimate = 1.5 * jnp.max(predicted_errors(model, best.point, plan.num_blocks, samples=3))
-        return jnp.where(redeemed | (start.uncertainty < TRUSTED), estimate, start.uncertainty)
+        evidence = weigh_evidence(model, best.point)
+        clear = (start.uncertainty < TRUSTED) & ~evidence.implausible
+        white = evidence.white & (2 * best.loss < _LARGEST_RESIDUAL**2)
+        # Noise that is not white may lie in the worst direction, which is at most this much worse.
+        estimate *= jnp.where(clear | white, 1, jnp.sqrt(evidence.freedom))
+        refused = jnp.maximum(start.uncertainty, TRUSTED)
+        uncertainty = jnp.where(clear | evidence.convincing, estimate, refused)
+        return uncertainty, start.sizes_match | (evidence.convincing & white & confirmed)
 
-    # The estimate costs as much as several fits, so it waits until the verdict depends on it.
+    # Judging costs as much as several fits, so it waits until the verdict depends on it.
     doubtful = start.uncertainty > _CERTAIN * start.balance
-    estimate = lax.cond(anywhere(doubtful), judged, lambda: start.uncertainty)
-    uncertainty = jnp.where(doubtful, estimate, start.uncertainty)
-    start = start._replace(uncertainty=uncertainty, sizes_match=start.sizes_match | redeemed)
+    verdict = lax.cond(anywhere(doubtful), judged, lambda: unjudged)
+    uncertainty, sizes_match = select(doubtful, verdict, unjudged)
+    start = start._replace(uncertainty=uncertainty, sizes_match=sizes_match)
     return start, best.point, margins
 
 

@@ -56,7 +56,7 @@ class _State(NamedTuple):
     steps: Array
 
 
-def descend(problem: LeastSquares, start: Any, max_steps: int, precision: float) -> Minimum:
+def descend(problem: LeastSquares, start: Any, max_steps: int | Array, precision: float) -> Minimum:
     """Minimise from ``start``, without derivatives, to within ``precision`` times the residual.
 
     The result never has a larger loss than the start, beyond rounding.

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rvsd_jax.applications.tensors import slices
+from rvsd_jax.applications.tensors import identifiability, slices
 from rvsd_jax.applications.tensors.model import CPModel
 from rvsd_jax.applications.tensors.polish import polished
 from rvsd_jax.backend.entry import entry_point
@@ -24,6 +24,7 @@ from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg.arrays import cross, einsum, epsilon, inner, matmul, probe, safe_sqrt
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import inverse, left_inverse, orthonormal
+from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.lowrank.dense import dominant_basis
 
 
@@ -99,7 +100,7 @@ def _one_vector_each(
         left.append(matmul(columns, cross(last[-1], block).reshape(rank, rank)))
     small = jnp.hstack(left), inverse(split.u_basis).T, jnp.hstack(last)
     model = CPModel(data, mask, ranks)
-    point = model.normalize(list(map(matmul, bases, small)))
+    point = model.start_from(list(map(matmul, bases, small)))
     a, b, c = polished(model, point) if polish else point
     cores = [
         jnp.eye(rank, dtype=c.dtype)[:, :, None] * c[None, None, :, r]
@@ -111,6 +112,8 @@ def _one_vector_each(
         (Status.TOO_NOISY, (space.floor < 0.7 * space.gap) & (split.defect < 0.5)),
         (Status.WRONG_SIZES, split.sizes_match),
     )
+    identified = identifiability.verdict(model, [a, b, c], model.squared_error([a, b, c]))
+    status = either_failure(status, identified)
     return _split_columns(a, ranks), _split_columns(b, ranks), cores, status
 
 
@@ -198,5 +201,9 @@ def block_terms(
     static = _check_ranks(ranks, array.shape)
     if known is not None and not isinstance(static[0], int):
         raise ValueError("terms (L, M) need every entry, but some are missing or NaN")
+    if isinstance(static[0], int):
+        # The adjoint algebra has Σ L² elements, and each is averaged 2s + 2 times.
+        elements = sum(rank**2 for rank in static) * (2 * len(static) + 2)
+        require_memory(2 * elements * sum(static) ** 2, array.dtype, "a split into these terms")
     result = _block_terms(array, known, static, polish, key)
     return checked(result, ("factors", "cores"), slices.CAUSES) if check else result

@@ -1,7 +1,6 @@
 """The canonical polyadic decomposition."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rvsd_jax.applications.tensors import slices
+from rvsd_jax.applications.tensors import identifiability, slices
 from rvsd_jax.applications.tensors.model import (
     CPModel,
     Factors,
@@ -26,7 +25,6 @@ from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg.arrays import (
-    abs2,
     cross,
     epsilon,
     inner,
@@ -47,8 +45,8 @@ _HIGHEST_CHOSEN_RANK = 40
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class CP(Verdict):
-    """A sum of weighted outer products. It unpacks as ``weights, factors``, as TensorLy expects."""
+class CP(Verdict, tuple[Any, ...]):
+    """A sum of weighted outer products. It is the pair ``weights, factors`` of TensorLy."""
 
     weights: Array
     """Descending, and positive unless the decomposition is symmetric."""
@@ -58,11 +56,11 @@ class CP(Verdict):
     """The relative error over the known entries."""
     status: Array
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.weights, self.factors))
+    def __new__(cls, weights: Array, factors: list[Array], *_: Any, **__: Any) -> "CP":
+        return tuple.__new__(cls, (weights, factors))
 
-    def __getitem__(self, index: int) -> Any:
-        return tuple(self)[index]
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return self.weights, self.factors
 
     @property
     @entry_point
@@ -121,13 +119,6 @@ def algebraic_factors(
     return [factors[mode] for mode in range(tensor.ndim)], out.status, full
 
 
-def _is_unique(factors: Factors) -> Array:
-    """False if two terms are parallel in all modes but two, and so can be mixed."""
-    units = [factor / column_norms(factor) for factor in lax.stop_gradient(factors)]
-    parallel = sum(abs2(cross(x, x)) > 1 - 1000 * epsilon(x) for x in units)
-    return jnp.all(jnp.triu(jnp.asarray(parallel), 1) < len(factors) - 2)
-
-
 def canonical(factors: Factors, symmetric: bool) -> tuple[Array, Factors]:
     """Weights and unit columns, with a fixed order and fixed signs."""
     units = [x / column_norms(x) for x in factors]
@@ -152,20 +143,22 @@ def _cp(
     factors, status, full = algebraic_factors(
         lax.stop_gradient(data) if polish else data, mask, rank, key
     )
-    factors = model.normalize(factors)
+    factors = model.start_from(factors)
     if polish:
         factors = polished(model, factors, (status != 0) | (mask is not None))
+    weights, units = canonical(factors, symmetric)
+    error = model.squared_error([units[0] * weights[None], *units[1:]])
+    free_error = model.squared_error(factors) if symmetric else error
+    if polish:
         # An exact fit from a degenerate algebra is one of many.
-        inexact = model.slope(lax.stop_gradient(factors))[0] > 1e4 * epsilon(data) ** 2
+        inexact = free_error > 2e4 * epsilon(data) ** 2
         status = first_failure(
-            (Status.DEGENERATE, _is_unique(factors) & ((status != Status.DEGENERATE) | inexact)),
+            (Status.DEGENERATE, (status != Status.DEGENERATE) | inexact),
             (Status.NOT_CONVERGED, inner(factors[0], factors[0]) < LARGEST_WEIGHTS),
         )
-    weights, units = canonical(factors, symmetric)
-    misfit = model.misfit([units[0] * weights[None], *units[1:]])
+    status = either_failure(status, identifiability.verdict(model, factors, free_error))
     if symmetric:
-        free = model.misfit(factors)
-        agree = inner(misfit, misfit) < 4 * inner(free, free) + 1e-4
+        agree = error < 4 * free_error + 1e-4
         status = either_failure(status, first_failure((Status.TOO_NOISY, agree)))
     early = first_failure(
         (Status.NOT_FINITE, jnp.isfinite(norm)),
@@ -173,7 +166,7 @@ def _cp(
         (Status.RANK_DEFICIENT, full),
     )
     status = either_failure(early, status)
-    return CP(weights * norm, units, safe_sqrt(inner(misfit, misfit)), status)
+    return CP(weights * norm, units, safe_sqrt(error), status)
 
 
 def choose_rank(tensor: Array, mask: Array | None) -> int:

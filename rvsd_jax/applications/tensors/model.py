@@ -82,20 +82,48 @@ class CPModel:
         assert self.repeats is not None
         return np.eye(len(self.repeats), dtype=self.data.dtype).repeat(self.repeats, axis=1)
 
+    def for_each_column(self, a: Array) -> Array:
+        """Repeat the columns of ``a``, one for each term, as often as the term has columns."""
+        return a if self.repeats is None else matmul(a, self._sharing())
+
+    def for_each_term(self, a: Array) -> Array:
+        """Add up the columns of ``a`` that belong to one term."""
+        return a if self.repeats is None else matmul(a, self._sharing().T)
+
     def expand(self, point: Factors) -> Factors:
-        """The factors with a column for every term."""
-        return point if self.repeats is None else [*point[:-1], matmul(point[-1], self._sharing())]
+        """The factors, with the last one's columns repeated to match the others."""
+        return [*point[:-1], self.for_each_column(point[-1])]
 
     def _collect(self, parts: Factors) -> Factors:
-        return (
-            parts if self.repeats is None else [*parts[:-1], matmul(parts[-1], self._sharing().T)]
-        )
+        return [*parts[:-1], self.for_each_term(parts[-1])]
+
+    def parameters(self, point: Factors) -> int:
+        """The entries of the factors, less those that a change of scale or of basis can fix."""
+        ranks = self.repeats or (1,) * point[0].shape[1]
+        return sum(x.size for x in point) - sum(rank**2 + len(point) - 2 for rank in ranks)
+
+    def known_counts(self) -> list[Array]:
+        """For each mode, the number of known entries in each of its slices."""
+        assert self.mask is not None
+        modes = range(self.mask.ndim)
+        return [jnp.sum(self.mask, axis=[k for k in modes if k != mode]) for mode in modes]
+
+    def start_from(self, point: Factors) -> Factors:
+        """Normalised, and 0 in the rows of slices with no known entry. No step moves those rows."""
+        if self.mask is not None:
+            pairs = zip(self.known_counts(), point, strict=True)
+            point = [jnp.where(known[:, None] > 0, x, 0) for known, x in pairs]
+        return self.normalize(point)
 
     def _known(self, tensor: Array) -> Array:
         return tensor if self.mask is None else jnp.where(self.mask, tensor, 0)
 
     def misfit(self, point: Factors) -> Array:
         return self._known(assemble(self.expand(point)) - self.data)
+
+    def squared_error(self, point: Factors) -> Array:
+        misfit = self.misfit(point)
+        return inner(misfit, misfit)
 
     def _chart(self, point: Factors, step: Factors) -> Factors:
         pairs = zip(point[1:], step[1:], strict=True)
@@ -118,8 +146,12 @@ class CPModel:
 
     def slope(self, point: Factors) -> tuple[Array, Factors]:
         misfit = self.misfit(point)
-        gradient = self._collect(contractions(misfit, self.expand(point)))
-        return inner(misfit, misfit) / 2, self._chart(point, gradient)
+        parts = contractions(misfit, self.expand(point))
+        return inner(misfit, misfit) / 2, self.gradient(point, parts)
+
+    def gradient(self, point: Factors, parts: Factors) -> Factors:
+        """A gradient in the chart, from that in the expanded factors."""
+        return self._chart(point, self._collect(parts))
 
     def _normal(self, factors: Factors, grams: Factors, step: Factors) -> Factors:
         """The Gauss–Newton matrix times a step. With no entry missing it needs only the Grams."""

@@ -19,11 +19,13 @@ CAUSES = {
     Status.NOT_FINITE: "the tensor has infinite entries; mark missing ones as NaN",
     Status.ZERO: "the tensor has no known entry that is not zero",
     Status.RANK_DEFICIENT: (
-        "an unfolding has lower rank than asked for: the rank is too high, or two factors have "
-        "dependent columns; try a lower rank"
+        "the data show fewer terms above their noise than asked for: the rank is too high, or two "
+        "factors have dependent columns; try a lower rank"
     ),
     Status.DEGENERATE: (
-        "the terms are not unique: two of them are parallel in one mode; try block_terms"
+        "the terms are not unique at this noise level: two of them are parallel in one mode, "
+        "several share a subspace, the rank is too high, or a slice has fewer known entries than "
+        "the rank; try a lower rank, or block_terms"
     ),
     Status.TOO_NOISY: (
         "no clear split into these terms: there is too much noise, the rank is wrong, or a tensor "

@@ -190,7 +190,7 @@ def polish(fit: Fit, floor: float, steps: int = 2 * PASSES) -> Fit:
         trial = fit.step(damping)
         gain = fit.misfit - trial.misfit
         if gain > 0:
-            fit, damping = trial, damping / 2
+            fit, damping = trial, max(damping, 1) / 2
         else:
             damping *= 4
         if abs(gain) < fit.misfit / max(fit.freedom, 1) ** 0.5 / CLEAR:

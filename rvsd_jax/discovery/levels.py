@@ -65,7 +65,9 @@ def _candidate(
     if min(operators.shape[1:]) == 1 or not len(strong := above_noise(operators, noise)):
         return _Candidate()
     quiet = noise.typical * operators.shape[1] * CLEAR**2 < rms(operators)
-    if quiet and rules_out_quiet_splits(strong, kind, rng):
+    # One element can be so ill conditioned that noise parts its repeated eigenvalues.
+    draws = range(1 if kind == "orthogonal" else 3)
+    if quiet and all(rules_out_quiet_splits(strong, kind, rng) for _ in draws):
         return _Candidate()
     independent = principal(operators, floor)
     view = View(Frame.of(independent), Problem(independent, kind), floor)

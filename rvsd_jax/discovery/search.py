@@ -76,7 +76,10 @@ def _climb_all(
         if whole.splits and sizes[k] > CLEAR * whole.chosen.noise.size:
             continue
         trimmed = attempt(frame, sides, sizes[k])
-        if sizes[k] <= UNEVEN**2 * _plain_noise(trimmed, trimmed.chosen):
+        noise = _plain_noise(trimmed, trimmed.chosen)
+        # White noise fills every direction alike, and dropping it leaves the rest no noisier.
+        alike = sizes[k] / UNEVEN <= noise <= sizes[0] * UNEVEN**2
+        if alike and not noise > UNEVEN**2 * _plain_noise(whole, whole.chosen):
             return trimmed
     return whole
 

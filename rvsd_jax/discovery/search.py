@@ -14,7 +14,7 @@ from rvsd_jax.discovery.levels import Rung, block_operators, climb
 from rvsd_jax.discovery.precision import DOUBLE, Precision, is_short
 from rvsd_jax.discovery.split import KEEPS_IDENTITY, Kind, Split
 from rvsd_jax.discovery.thresholds import CLEAR, MOST_OPERATORS, UNEVEN
-from rvsd_jax.discovery.verdict import predicted_error
+from rvsd_jax.discovery.verdict import is_blurred, predicted_error
 from rvsd_jax.discovery.views import Scaled, views
 
 
@@ -159,7 +159,7 @@ def _findings(outcome: _Outcome, near: float | None, rng: np.random.Generator) -
         exact,
         classes[-1] + 1 == split.count == np.sum(~zero),
         rung.settled,
-        rung.decided,
+        rung.decided and not is_blurred(fit, ~zero),
     )
 
 

@@ -10,6 +10,7 @@ from rvsd_jax.discovery.split import (
     KEEPS_ADJOINTS,
     KEEPS_IDENTITY,
     Kind,
+    block_sums,
     gaussian,
     orthonormal,
     rms,
@@ -20,12 +21,13 @@ from rvsd_jax.discovery.thresholds import (
     BASIS_COST,
     CHANCE,
     CLEAR,
+    LARGEST_NOISE,
     PASSES,
     ROTATION_COST,
     ROUNDING,
     UNEVEN,
 )
-from rvsd_jax.linalg.arrays import dagger
+from rvsd_jax.linalg.arrays import abs2, dagger
 
 
 def chance_ratio(freedom: float, reference: float, tries: float = 1) -> float:
@@ -138,6 +140,23 @@ def is_collapsed(fit: Fit, noise: float) -> bool:
     amplification = on_u * (on_u if fit.problem.kind == "congruence" else on_v)
     return amplification > CLEAR * max(
         1, rms(fit.problem.operators) / max(fit.noise, noise) / CLEAR**2
+    )
+
+
+def is_blurred(fit: Fit, among: np.ndarray) -> bool:
+    """Whether two of these blocks are coupled about as strongly as the parts of one block are.
+
+    Mixing can sink the couplings inside a small block below white noise, so that it fits as two.
+    In the blocks' own coordinates, where no mixing is left, they show.
+    """
+    if fit.problem.kind in KEEPS_IDENTITY or fit.split.count == 1:
+        return False
+    split = fit.split
+    sums = block_sums(abs2(fit.transformed).sum(axis=0), split.v_labels, split.u_labels)
+    sizes = np.sqrt(sums / np.outer(*split.sizes[::-1]))[np.ix_(among, among)]
+    strengths = np.diagonal(sizes)
+    return bool(
+        np.triu(sizes * sizes.T > LARGEST_NOISE**2 * np.outer(strengths, strengths), 1).any()
     )
 
 

@@ -74,6 +74,15 @@ def crowded_views(x: np.ndarray, count: int) -> Iterator[View]:
             yield from (View(vectors[:, :rank]) for rank in ranks[:3])
 
 
+def _decomposed(x: np.ndarray, upper: View, lower: View, rng: np.random.Generator) -> np.ndarray:
+    """Each point's block in the decomposition of the derivatives from one view to the other."""
+    found = search(derivatives(x, upper.columns, lower.columns, np), "equivalence", rng).split
+    shares = (lower.columns @ found.rows.T) ** 2 @ np.eye(found.count)[found.v_labels]
+    # A stray point is a block of its own, but no cluster.
+    clusters = np.bincount(shares.argmax(axis=1), minlength=found.count) > 1
+    return np.unique((shares * clusters).argmax(axis=1), return_inverse=True)[1]
+
+
 def algebraic_partitions(
     x: np.ndarray, rng: np.random.Generator
 ) -> Iterator[tuple[list[View], np.ndarray | None]]:
@@ -84,11 +93,7 @@ def algebraic_partitions(
         if upper.gap == 1 and upper.columns.shape[1] > len(x) * 2 // 3:
             return
         if lower is not None and upper.gap > 1 and upper.columns.shape[1] <= _LARGEST_ALGEBRA:
-            operators = derivatives(points, upper.columns, lower.columns, np)
-            found = search(operators, "equivalence", rng).split
-            members = np.eye(found.count)[found.v_labels]
-            labels = ((lower.columns @ found.rows.T) ** 2 @ members).argmax(axis=1)
-            labels = np.unique(labels, return_inverse=True)[1]
+            labels = _decomposed(points, upper, lower, rng)
         yield [view for view in (lower, upper) if view is not None], labels
         lower = upper
 

@@ -1,7 +1,7 @@
 """``cluster_subspaces``."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,7 @@ from jax import Array
 
 from rvsd_jax.applications.clustering import algebraic
 from rvsd_jax.applications.clustering.flats import Flats
-from rvsd_jax.applications.clustering.selection import best_model
+from rvsd_jax.applications.clustering.partition import partition
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.result import Verdict, checked
@@ -21,8 +21,8 @@ from rvsd_jax.linalg.arrays import abs2, generator, is_traced, matmul
 from rvsd_jax.linalg.checks import positive_integer, require_finite
 from rvsd_jax.linalg.inputs import as_inexact, as_numbers, double_precision, working_dtype
 from rvsd_jax.linalg.threads import with_serial_blas
-from rvsd_jax.lowrank.rank import effective_rank
 
+_MOST_CLUSTERS = 200  # Candidates come from 3,000 points at most, which is 15 for each of these.
 _DEPENDENT = (
     "the subspaces are not independent at this degree, they intersect, or dims are wrong; try a "
     "higher degree, or polish=True"
@@ -75,25 +75,6 @@ def _finite(points: Any) -> np.ndarray:
     return x
 
 
-def _subspace(
-    x: np.ndarray, affine: bool | None, dim: int | None
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """One cluster's basis and offset, and its least singular value over its largest."""
-    if len(x) < 2:
-        return np.zeros((x.shape[1], 0)), x.sum(axis=0), 1.0
-    centre = np.zeros(x.shape[1]) if affine is False else x.mean(axis=0)
-    _, values, rows = np.linalg.svd(np.linalg.qr(x - centre, mode="r"), full_matrices=False)
-    values = np.maximum(values[: len(x) - (affine is not False)], 1e-13 * np.abs(x).max())
-    reliable = values[: max(2, 2 * len(x) // 3)]
-    dim = dim or int(effective_rank(reliable))
-    basis, rest = rows[:dim].T, np.linalg.norm(values[dim:])
-    offset = centre - basis @ (centre @ basis)
-    # An offset within the noise is no offset.
-    if affine is None and np.linalg.norm(offset) <= rest / len(x) ** 0.5 + 1e-12 * np.abs(x).max():
-        return _subspace(x, False, dim)
-    return basis, offset, reliable[-1] / reliable[0]
-
-
 def _polished(
     points: Any,
     count: int | None,
@@ -101,32 +82,18 @@ def _polished(
     affine: bool | None,
     key: Array | None,
 ) -> Clustering:
-    x, dtype = _finite(points), working_dtype(np.asarray(points).dtype)
+    x, dtype = _finite(points), working_dtype(points.dtype)
     if not np.ptp(x, axis=0).any():
         raise ValueError("the points are all the same, or there is only 1 sample")
     scale = np.abs(x).max()
-    model, cut = best_model(x / scale, count, affine, generator(key))
-    model = model._replace(origin=model.origin * scale, projection=model.projection / scale)
-    labels, count = model.predict(x), len(model.centres)
-    groups = [x[labels == j][:100_000] for j in range(count)]
-    found = [_subspace(group, affine, None) for group in groups]
-    order = np.argsort([basis.shape[1] for basis, _, _ in found], kind="stable")
-    if dims is None:
-        found = [found[j] for j in order]
-    else:
-        order = order[np.argsort(np.argsort(dims, kind="stable"))]
-        found = [_subspace(groups[j], affine, dim) for j, dim in zip(order, dims, strict=True)]
-    model = model._replace(
-        **{x: getattr(model, x)[order] for x in ("centres", "maps", "constants")}
-    )
-    bases, offsets, thickness = zip(*found, strict=True)
-    clear = min(map(len, groups)) > 0 and (cut <= (1 - 1 / count) / 2 or max(thickness) < 0.1)
+    x = x / scale
+    model, labels, found, clear = partition(x, count, dims, affine, generator(key))
     return Clustering(
-        jax.device_put(np.argsort(order).astype(np.int32)[labels]),
-        [jax.device_put(basis.astype(dtype)) for basis in bases],
-        jax.device_put(np.array(offsets, dtype)),
+        jax.device_put(labels.astype(np.int32)),
+        [jax.device_put(subspace.basis.astype(dtype)) for subspace in found],
+        jax.device_put(np.array([scale * subspace.offset for subspace in found], dtype)),
         jax.device_put(np.int32(Status.OK if clear else Status.TOO_NOISY)),
-        model,
+        model._replace(origin=model.origin * scale, projection=model.projection / scale),
     )
 
 
@@ -137,7 +104,8 @@ def _algebraic(
     n = points.shape[1]
     if affine:
         centre = jnp.mean(points, axis=0)
-        height = jnp.sqrt(jnp.mean(abs2(points - centre[None])) * n)
+        largest = jax.lax.stop_gradient(jnp.max(jnp.abs(points - centre[None])))
+        height = largest * jnp.sqrt(jnp.mean(abs2((points - centre[None]) / largest)) * n)
         points = jnp.column_stack([points - centre[None], jnp.full(len(points), height)])
     spans = tuple(dim + affine for dim in dims)
     degree = algebraic.least_degree(spans, n + affine) if degree is None else degree
@@ -146,6 +114,20 @@ def _algebraic(
         return Clustering(labels, bases, jnp.zeros((len(dims), n), points.dtype), status)
     flats = [algebraic.flatten(basis, centre, height) for basis in bases]
     return Clustering(labels, [x[0] for x in flats], jnp.stack([x[1] for x in flats]), status)
+
+
+def _unpolished(
+    points: Any, dims: tuple[int, ...], affine: bool, degree: int | None, key: Array | None
+) -> Clustering:
+    """Points on the host lose their offset there, before JAX's dtype can round them."""
+    if not affine or is_traced(points) or np.can_cast(points.dtype, working_dtype(points.dtype)):
+        return _algebraic(as_inexact(points, "points"), dims, affine, degree, key)
+    x = double_precision(points, "points")
+    origin = np.nan_to_num(x[0], posinf=0, neginf=0)
+    found = _algebraic(as_inexact(x - origin, "points"), dims, affine, degree, key)
+    shift = as_inexact(origin, "points")
+    shifts = [shift - matmul(basis, matmul(shift, basis)) for basis in found.bases]
+    return replace(found, offsets=found.offsets + jnp.stack(shifts))
 
 
 @entry_point
@@ -165,7 +147,7 @@ def cluster_subspaces(
 
     Args:
         points: Real, with a row for each point.
-        num_clusters: If None, the length of ``dims``, or else chosen from the data.
+        num_clusters: At most 200. If None, the length of ``dims``, or else chosen from the data.
         dims: The subspaces' dimensions, in the order wanted. If None they come from the data.
         affine: Whether the subspaces miss the origin. None allows both, or means False without
             ``polish``.
@@ -196,6 +178,8 @@ def cluster_subspaces(
         count = len(dims)
     if (count or 1) > shape[0]:
         raise ValueError(f"{shape[0]} sample(s) cannot form {count} clusters")
+    if (count or 1) > _MOST_CLUSTERS:
+        raise ValueError(f"there can be at most {_MOST_CLUSTERS} clusters, not {count}")
     if degree is not None and (polish or positive_integer("degree", degree) < 2):
         raise ValueError("degree must be at least 2, and applies only with polish=False")
     if polish and not is_traced(points, key):
@@ -203,5 +187,5 @@ def cluster_subspaces(
     elif polish or dims is None:
         raise ValueError("under jit, vmap or grad use polish=False, which needs dims")
     else:
-        result = _algebraic(as_inexact(points, "points"), dims, bool(affine), degree, key)
+        result = _unpolished(points, dims, bool(affine), degree, key)
     return checked(result, ("bases", "offsets"), CAUSES) if check else result

@@ -4,16 +4,17 @@ import numpy as np
 import scipy.linalg
 
 from rvsd_jax.discovery.attempts import Noise
-from rvsd_jax.discovery.commutator import Commutator, solve_by_pairs
+from rvsd_jax.discovery.commutator import Commutator
 from rvsd_jax.discovery.eigenspaces import components
 from rvsd_jax.discovery.fit import Fit
 from rvsd_jax.discovery.frames import traceless
+from rvsd_jax.discovery.pairwise import solve_by_pairs
 from rvsd_jax.discovery.split import KEEPS_ADJOINTS, KEEPS_IDENTITY, Kind, Split, polar, rms, spans
 from rvsd_jax.discovery.thresholds import CLEAR, LARGEST_NOISE, ROUNDING, UNEVEN
 from rvsd_jax.linalg.arrays import dagger
 
 
-def _look_alike(
+def look_alike(
     blocks: np.ndarray, kind: Kind, noise: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:
     """Group blocks of one shape by the trace of one element, which equivalent blocks share."""
@@ -88,7 +89,7 @@ def classify(
         blocks = np.array([fit.blocks[:, vs[j], us[j]] for j in numbers])
         gains = fit.gains[numbers] ** 0.5
         limits = UNEVEN * noise.limit(blocks[0].size * fit.problem.share) * gains
-        groups = _look_alike(blocks, kind, noise.typical * gains, rng)
+        groups = look_alike(blocks, kind, noise.typical * gains, rng)
         if kind in KEEPS_ADJOINTS and fit.problem.share > 1 / 2:
             blocks = np.concatenate([blocks, dagger(blocks)], axis=1)
         for group in np.flatnonzero(np.bincount(groups) > 1):

@@ -6,7 +6,14 @@ from typing import NamedTuple
 import numpy as np
 import scipy.linalg
 
-from rvsd_jax.discovery.split import KEEPS_ADJOINTS, Kind, Split, gaussian, triangular_factor
+from rvsd_jax.discovery.split import (
+    KEEPS_ADJOINTS,
+    Kind,
+    Split,
+    gaussian,
+    mirror_image,
+    triangular_factor,
+)
 from rvsd_jax.discovery.thresholds import DENSE, ROUNDING, STEPS
 from rvsd_jax.linalg.arrays import dagger
 from rvsd_jax.linalg.limits import require_memory
@@ -24,6 +31,11 @@ class Pairs(NamedTuple):
     dim_v: int
     dtype: np.dtype
     sign: int
+
+    @staticmethod
+    def of(operators: np.ndarray, kind: Kind, sign: int) -> "Pairs":
+        _, dim_v, dim_u = operators.shape
+        return Pairs(kind, dim_u, dim_v, np.result_type(operators, float), sign)
 
     @property
     def size(self) -> int:
@@ -44,7 +56,7 @@ class Pairs(NamedTuple):
             x = np.concatenate([a.reshape(*a.shape[:-2], -1) for a in (d, e)], axis=-1)
         else:
             d = d + (self.sign * dagger(e) if self.kind == "congruence" else e)
-            d = (d + self.sign * dagger(d)) / 2 if self.kind == "orthogonal" else d
+            d = (d + self.sign * mirror_image(d)) / 2 if self.kind == "orthogonal" else d
             x = d.reshape(*d.shape[:-2], -1)
         return np.ascontiguousarray(x, self.dtype).view(float)
 
@@ -84,7 +96,7 @@ class Commutator:
 
     def __init__(self, operators: np.ndarray, kind: Kind, sign: int = 1) -> None:
         _, dim_v, dim_u = operators.shape
-        self.pairs = Pairs(kind, dim_u, dim_v, operators.dtype, sign)
+        self.pairs = Pairs.of(operators, kind, sign)
         self.stack = np.ascontiguousarray(operators.swapaxes(0, 1))
         self.tall, self.wide = self.stack.reshape(-1, dim_u), self.stack.reshape(dim_v, -1)
 
@@ -168,35 +180,3 @@ def low_spectrum(operator: Commutator, rng: np.random.Generator, hermitian: bool
     if operator.is_small:
         return _factorised(operator)
     return _lanczos(operator, operator.pairs.random(rng, hermitian))
-
-
-def solve_by_pairs(
-    operator: Commutator, split: Split, b: np.ndarray, damping: np.ndarray, rtol: float
-) -> np.ndarray:
-    """(AᴴA + damping²) x = b for block diagonal operators, off the blocks.
-
-    Each pair of blocks has its own conjugate gradients, so a weak or a close pair delays no
-    other. ``damping`` has one value for each pair.
-    """
-    between = operator.pairs.between(split)
-
-    def inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return np.bincount(between, a * b, split.count**2)
-
-    shift = damping.ravel()[between] ** 2
-    residual = np.where(between % (split.count + 1) == 0, 0, b)
-    x, direction, squares = np.zeros_like(b), residual, inner(residual, residual)
-    goal = rtol**2 * squares
-    for _ in range(STEPS):
-        active = squares > goal
-        if not active.any():
-            break
-        image = operator.transpose(operator(direction)) + shift * direction
-        curvature = inner(direction, image)
-        active &= curvature > 0
-        step = np.divide(squares, curvature, out=np.zeros_like(squares), where=active)[between]
-        x, residual = x + step * direction, residual - step * image
-        squares, before = np.where(active, inner(residual, residual), 0), squares
-        turn = np.divide(squares, before, out=np.zeros_like(squares), where=active)
-        direction = residual + turn[between] * direction
-    return x

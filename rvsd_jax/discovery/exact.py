@@ -69,6 +69,25 @@ def _eigenspaces(matrices: MatrixSet, rng: np.random.Generator) -> tuple[np.ndar
     return spectrum, basis, labels
 
 
+class Graph(NamedTuple):
+    """The eigenspaces of one generic element, and how a second one couples them."""
+
+    spectrum: np.ndarray
+    basis: np.ndarray
+    spaces: np.ndarray
+    """The eigenspace of each column."""
+    coupling: np.ndarray
+    weights: np.ndarray
+    """The sum of squares of the couplings between each two eigenspaces."""
+
+    @staticmethod
+    def of(matrices: MatrixSet, rng: np.random.Generator) -> "Graph":
+        spectrum, basis, spaces = _eigenspaces(matrices, rng)
+        coupling = dagger(basis) @ (matrices.random(rng) @ basis)
+        weights = block_sums(abs2(coupling), spaces, spaces)
+        return Graph(spectrum, basis, spaces, coupling, weights + weights.T)
+
+
 def _align(columns: np.ndarray, coupling: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Rotate t eigenspaces so that the strongest couplings are multiples of the identity."""
     t = len(weights)
@@ -96,7 +115,10 @@ def _copies(loops: np.ndarray, rng: np.random.Generator, depth: int) -> Exact | 
     )
     real = units.dtype.kind != "c" and np.allclose(units, -dagger(units), atol=CLEAR * _DISTINCT)
     if len(units) and not (real and np.allclose(clifford, 0, atol=CLEAR * _DISTINCT)):
-        return exact_blocks(MatrixSet.of(units), rng, depth + 1) if depth < _ROUNDS else None
+        inner = MatrixSet.of(units)
+        return (
+            exact_blocks(inner, Graph.of(inner, rng), rng, depth + 1) if depth < _ROUNDS else None
+        )
     algebra = [np.eye(k), *units[:2], *([units[0] @ units[1]] if len(units) > 1 else [])]
     basis = np.zeros((k, 0), loops.dtype) if len(units) else np.eye(k, dtype=loops.dtype)
     while basis.shape[1] < k:
@@ -106,12 +128,11 @@ def _copies(loops: np.ndarray, rng: np.random.Generator, depth: int) -> Exact | 
     return Exact(Split(basis, dagger(basis), labels, labels), np.zeros(labels[-1] + 1, int), [], 1)
 
 
-def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) -> Exact | None:
+def exact_blocks(
+    matrices: MatrixSet, graph: Graph, rng: np.random.Generator, depth: int = 0
+) -> Exact | None:
     """The finest orthogonal blocks, not yet verified; None if the eigenspaces are inconsistent."""
-    spectrum, basis, spaces = _eigenspaces(matrices, rng)
-    coupling = dagger(basis) @ (matrices.random(rng) @ basis)
-    weights = block_sums(abs2(coupling), spaces, spaces)
-    weights += weights.T
+    spectrum, basis, spaces, coupling, weights = graph
     count, groups = csgraph.connected_components(
         scipy.sparse.csr_array(weights > _COUPLED**2), directed=False
     )
@@ -124,9 +145,9 @@ def exact_blocks(matrices: MatrixSet, rng: np.random.Generator, depth: int = 0) 
             return None
         labels[indices] = len(classes) - 1
         # In a large block, only a split that would outrank the exact one is worth a search.
-        bound = _DISTINCT if len(members) > DENSE and count > 1 else 1 / CLEAR
+        bound = _DISTINCT if len(members) > DENSE else 1 / CLEAR
         among = weights if count == 1 else weights[np.ix_(members, members)]
-        if len(members) > 1 and not is_tightly_coupled(values[members], among, bound):
+        if min(count, len(members)) > 1 and not is_tightly_coupled(values[members], among, bound):
             loose.append(len(classes) - 1)
         if k == 1:
             classes.append(classes[-1] + 1)

@@ -6,7 +6,8 @@ from functools import cached_property
 import numpy as np
 import scipy.linalg
 
-from rvsd_jax.discovery.commutator import Commutator, Pairs, solve_by_pairs, units
+from rvsd_jax.discovery.commutator import Commutator, Pairs, units
+from rvsd_jax.discovery.pairwise import BlockCommutator, solve_by_pairs
 from rvsd_jax.discovery.split import (
     KEEPS_ADJOINTS,
     Kind,
@@ -18,6 +19,13 @@ from rvsd_jax.discovery.split import (
 )
 from rvsd_jax.discovery.thresholds import CLEAR, DENSE, PASSES, ROUNDING
 from rvsd_jax.linalg.arrays import abs2, dagger
+
+
+def is_hermitian(operators: np.ndarray) -> bool:
+    """Judged on one vector with no structure."""
+    x = np.cos(np.arange(operators.shape[2]) ** 2)
+    there, back = np.array([(b @ x, x @ b) for b in operators]).swapaxes(0, 1)
+    return rms(there - back.conj()) <= ROUNDING * CLEAR * rms(there)
 
 
 def _symmetric_share(operators: np.ndarray) -> float:
@@ -39,8 +47,12 @@ class Problem:
 
     @cached_property
     def pairs(self) -> Pairs:
-        _, dim_v, dim_u = self.operators.shape
-        return Pairs(self.kind, dim_u, dim_v, self.operators.dtype, -1)
+        return Pairs.of(self.operators, self.kind, sign=-1)
+
+    @cached_property
+    def hermitian(self) -> bool:
+        """Whether the operators are Hermitian, and stay so in every basis of their kind."""
+        return self.share == 1 / 2 and is_hermitian(self.operators)
 
     @cached_property
     def share(self) -> float:
@@ -153,8 +165,8 @@ class Fit:
     def step(self, damping: float) -> "Fit":
         """One step. Its damping follows the misfit, so equivalent blocks do not drift together."""
         split, pairs = self.split, self.problem.pairs
-        operator = Commutator(self.blocks, pairs.kind, sign=-1)
         if self.least_squares:
+            operator = Commutator(self.blocks, pairs.kind, sign=-1)
             across = pairs.between(split) % (split.count + 1) != 0
             basis = units(pairs)[units(pairs) ** 2 @ across > 0]
             images = operator(basis).swapaxes(1, 2).reshape(-1, pairs.dim_u * pairs.dim_v)
@@ -164,6 +176,7 @@ class Fit:
             r = triangular_factor(np.vstack([np.hstack([jacobian, shift]), target]).T)
             x = scipy.linalg.solve_triangular(r[:-1, :-1], r[:-1, -1]) @ basis
         else:
+            operator = BlockCommutator(self.transformed, split, pairs.kind, self.problem.hermitian)
             outside = (self.transformed * ~split.inside).swapaxes(0, 1)
             sizes = np.add.outer(*split.sizes)
             shift = damping * np.sqrt((self.couplings + self.couplings.T) / sizes)

@@ -117,6 +117,13 @@ def gaussian(rng: np.random.Generator, shape: tuple[int, ...], dtype: np.dtype) 
     return (x + 1j * rng.standard_normal(shape)) / 2**0.5 if dtype.kind == "c" else x
 
 
+def mirror_image(a: np.ndarray) -> np.ndarray:
+    """The adjoint of a padded copy: in the cache, rows a power of two apart evict each other."""
+    padded = np.empty((*a.shape[:-1], (a.shape[-1] + 16) | 16), a.dtype)[..., : a.shape[-1]]
+    padded[...] = a
+    return dagger(padded)
+
+
 def polar(a: np.ndarray) -> np.ndarray:
     """The nearest unitary matrix."""
     u, _, vh = np.linalg.svd(a)

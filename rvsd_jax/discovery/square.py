@@ -1,14 +1,15 @@
-"""The search for square matrices, dense or sparse, with a shortcut for exact orthogonal blocks."""
+"""The search for square matrices, dense or sparse, with shortcuts for orthogonal blocks."""
 
 import numpy as np
 
-from rvsd_jax.discovery.exact import Exact, exact_blocks, misfits
+from rvsd_jax.discovery.exact import Exact, Graph, exact_blocks, misfits
 from rvsd_jax.discovery.findings import Findings, level
+from rvsd_jax.discovery.light_noise import lightly_noisy_blocks
 from rvsd_jax.discovery.matrix_set import MatrixSet
 from rvsd_jax.discovery.precision import Precision, stored_precision
 from rvsd_jax.discovery.search import search
 from rvsd_jax.discovery.split import Kind, Split
-from rvsd_jax.discovery.thresholds import CLEAR, MOST_OPERATORS, ROUNDING
+from rvsd_jax.discovery.thresholds import CLEAR, DENSE, MOST_OPERATORS, ROUNDING
 from rvsd_jax.linalg.arrays import dagger
 
 _EXACT = ROUNDING * CLEAR**2
@@ -28,20 +29,31 @@ def _splits_again(matrices: MatrixSet, columns: np.ndarray, rng: np.random.Gener
     return search(block, "orthogonal", rng).split.count > 1
 
 
-def _shortcut(
-    matrices: MatrixSet, exact: bool, precision: Precision, rng: np.random.Generator
+def _verified(
+    matrices: MatrixSet, graph: Graph, exact: bool, precision: Precision, rng: np.random.Generator
 ) -> tuple[Exact, float] | None:
-    """The exact blocks and their residual, if they are the only answer or the one asked for."""
-    found = exact_blocks(matrices, rng)
+    """The exact blocks and their residual, if there are any."""
+    found = exact_blocks(matrices, graph, rng)
     if found is None or (found.split.count == 1 and not exact):  # Noise also leaves one block.
         return None
     rounding = max(precision.relative, precision.absolute * matrices.n * matrices.scales.max())
     residual, worst = misfits(matrices, found, rng)
     if worst > _EXACT or (rounding > _EXACT and found.closest < CLEAR * rounding):
         return None
-    if not exact and any(_splits_again(matrices, x, rng) for x in found.loose):
-        return None
     return found, residual
+
+
+def _shortcut(
+    matrices: MatrixSet, exact: bool, precision: Precision, rng: np.random.Generator
+) -> tuple[Exact, float] | None:
+    """Blocks from one eigendecomposition, if they are the only answer or the one asked for."""
+    graph = Graph.of(matrices, rng)
+    quick = _verified(matrices, graph, exact, precision, rng)
+    if quick is None and not exact and matrices.n**2 > DENSE:
+        quick = lightly_noisy_blocks(matrices, graph, rng)
+    if quick and not exact and any(_splits_again(matrices, x, rng) for x in quick[0].loose):
+        return None
+    return quick
 
 
 def search_square(

@@ -75,7 +75,7 @@ def solve_by_pairs(
 
     Each pair of blocks has its own conjugate gradients, so a weak or a close pair delays no
     other. ``damping`` has one value for each pair. So have ``misfits``, the sums of squares that x
-    is to reduce: a pair then stops once a step gains less than it leaves, which is noise.
+    is to reduce: all then stop once no step gains more than it leaves, which is noise.
     """
     between = operator.pairs.between(split)
 
@@ -109,7 +109,7 @@ def solve_by_pairs(
             break
         gains = advance(direction, squares * active)
         squares, before = inner(residual, residual), squares
-        active &= (squares > goal) & (gains > np.maximum(left, 0))
+        active &= (squares > goal) & (gains > 0) & np.any(gains > np.maximum(left, 0))
         turn = np.divide(squares, before, out=np.zeros_like(squares), where=active)
         direction = residual + turn[between] * direction
     return x

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,56 +11,110 @@ from jax import Array, lax
 from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.sums import Samples
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import einsum, epsilon, matmul
+from rvsd_jax.linalg.arrays import epsilon, matmul
 
 
-def variance_floor(like: Array) -> float:
-    """What keeps a flat component's density finite, for data of mean variance 1."""
+class Fit(NamedTuple):
+    """Where EM stopped."""
+
+    components: Components
+    score: Array
+    """The mean log-likelihood."""
+    collapsed: Array
+    """The number of directions, over all components, in which the samples have no spread."""
+
+
+def _ridge(like: Array) -> float:
+    """The share of a second moment that covers its rounding, so that a covariance is positive."""
     return max(1e-9, 100 * epsilon(like))
 
 
-def log_densities(components: Components) -> Callable[[Array], Array]:
+def _squared_distances(x: Array, means: Array) -> Array:
+    return jnp.sum((x.T[None] - means[:, :, None]) ** 2, axis=1)
+
+
+def _round_variances(components: Components) -> Array:
+    return jnp.trace(components.covariances, axis1=1, axis2=2) / components.means.shape[1]
+
+
+def _whiteners(components: Components) -> Array:
+    return jax.vmap(lapack.inverse_cholesky)(components.covariances).mT
+
+
+def log_peaks(components: Components, spherical: bool, maps: Array | None = None) -> Array:
+    """log(weight · density) at each component's mean. ``maps`` are its whiteners, if known."""
+    n = components.means.shape[1]
+    if spherical:
+        scales = -n / 2 * jnp.log(_round_variances(components))
+    else:
+        maps = _whiteners(components) if maps is None else maps
+        scales = jnp.sum(jnp.log(jnp.diagonal(maps, axis1=1, axis2=2)), axis=1)
+    return jnp.log(components.weights) + scales - n / 2 * math.log(2 * math.pi)
+
+
+def log_densities(components: Components, spherical: bool = False) -> Callable[[Array], Array]:
     """A function from rows to log(weight · density), with a row for each component."""
-    weights, means, covariances = components
-    count, n = means.shape
-    maps = jax.vmap(lapack.inverse_cholesky)(covariances).mT
-    constants = jnp.log(weights) + jnp.sum(jnp.log(jnp.diagonal(maps, axis1=1, axis2=2)), axis=1)
-    constants, shifts = constants - n / 2 * math.log(2 * math.pi), einsum("sij,sj->si", maps, means)
+    means, variances = components.means, _round_variances(components)
+    maps = None if spherical else _whiteners(components)
+    constants = log_peaks(components, spherical, maps)
 
     def evaluate(x: Array) -> Array:
-        white = matmul(maps.reshape(count * n, n), x.T).reshape(count, n, -1) - shifts[:, :, None]
+        if maps is None:
+            return constants[:, None] - _squared_distances(x, means) / (2 * variances[:, None])
+        white = matmul(maps, x.T[None] - means[:, :, None])
         return constants[:, None] - jnp.sum(white**2, axis=1) / 2
 
     return evaluate
 
 
-def maximize(
-    samples: Samples, shares: Callable[[Array], tuple[Array, Array]], spherical: bool
-) -> tuple[Components, Array]:
-    """The best components for the shares of each row, and the mean of each row's score."""
-    n = samples.rows.shape[2]
+def _step(samples: Samples, components: Components, spherical: bool) -> Fit:
+    """One step of EM. The score is that of the components given.
+
+    Moments are taken about each component's own mean. About the origin, a component far narrower
+    than the data would lose its variance to cancellation.
+    """
+    evaluate, n = log_densities(components, spherical), samples.rows.shape[2]
 
     def term(x: Array, weights: Array) -> tuple[Array, ...]:
-        share, score = shares(x)
-        share, z = share * weights[None], jnp.column_stack([x, jnp.ones_like(weights)])
+        logs = evaluate(x)
+        top = jnp.max(logs, axis=0)
+        relative = jnp.exp(logs - top[None])
+        total = jnp.sum(relative, axis=0)
+        shares = relative * (weights / total)[None]
+        apart = x.T[None] - components.means[:, :, None]
+        weighted = apart * shares[:, None]
         if spherical:
-            return matmul(share, jnp.column_stack([z, jnp.sum(x**2, axis=1)])), matmul(
-                weights, score
-            )
-        weighted = (share[:, None, :] * z.T[None]).reshape(-1, len(x))
-        return matmul(weighted, z).reshape(len(share), n + 1, -1), matmul(weights, score)
+            second = jnp.sum(shares * _squared_distances(x, components.means), axis=1)
+        else:
+            second = matmul(weighted, apart.mT)
+        score = matmul(weights, top + jnp.log(total))
+        return jnp.sum(shares, axis=1), jnp.sum(weighted, axis=2), second, score
 
-    sums, score = samples.total(term)
-    first, identity = sums if spherical else sums[:, n], jnp.eye(n, dtype=sums.dtype)[None]
-    weights = first[:, n] + 10 * epsilon(sums)
-    means = first[:, :n] / weights[:, None]
+    weights, first, second, score = samples.total(term)
+    eps, ridge, identity = epsilon(weights), _ridge(weights), jnp.eye(n, dtype=weights.dtype)[None]
+    weights = weights + eps**2
+    shifts = first / weights[:, None]
+    means = components.means + shifts
+    rounding = (2 * eps * means) ** 2 + eps**4
     if spherical:
-        covariances = (
-            identity * (sums[:, -1] / weights - jnp.sum(means**2, axis=1))[:, None, None] / n
-        )
+        variances = ((1 + ridge) * second / weights - jnp.sum(shifts**2, axis=1)) / n
+        covariances = identity * variances[:, None, None]
+        rounding = jnp.mean(rounding, axis=1, keepdims=True)
     else:
-        covariances = sums[:, :n, :n] / weights[:, None, None] - means[:, :, None] * means[:, None]
-    return Components(weights, means, covariances + variance_floor(sums) * identity), score
+        second = (second + second.mT) / (2 * weights[:, None, None])
+        covariances = second * (1 + ridge * identity) - shifts[:, :, None] * shifts[:, None]
+    # Where a component's samples agree to rounding the likelihood has no maximum. The variance
+    # there is a convention: a small share of the data's, which is 1.
+    constant = jnp.diagonal(covariances, axis1=1, axis2=2) <= rounding
+    covariances = covariances + identity * jnp.where(constant, ridge, 0)[:, None]
+    return Fit(Components(weights, means, covariances), score, jnp.sum(constant, dtype=jnp.int32))
+
+
+def _dependent_columns(covariances: Array) -> Array:
+    """How many Cholesky pivots are no more than the ridge."""
+    pivots = jnp.diagonal(jax.vmap(lapack.cholesky)(covariances), axis1=1, axis2=2)
+    least = 10 * _ridge(covariances) * jnp.diagonal(covariances, axis1=1, axis2=2)
+    return jnp.sum(pivots**2 < least, dtype=jnp.int32)
 
 
 def repaired(start: Components) -> Components:
@@ -75,29 +130,20 @@ def repaired(start: Components) -> Components:
 
 def iterate(
     samples: Samples, start: Components, spherical: bool, tol: float, max_steps: int
-) -> tuple[Components, Array]:
-    """Steps until the mean log-likelihood gains less than ``tol``; also its last value."""
+) -> Fit:
+    """Steps until the mean log-likelihood changes by less than ``tol``."""
 
-    def step(
-        state: tuple[Components, Array, Array, Array],
-    ) -> tuple[Components, Array, Array, Array]:
-        components, previous, _, number = state
-        evaluate = log_densities(components)
+    def unfinished(state: tuple[Fit, Array, Array]) -> Array:
+        _, change, number = state
+        return (change > tol) & (number < max_steps)
 
-        def shares(x: Array) -> tuple[Array, Array]:
-            logs = evaluate(x)
-            top = jnp.max(logs, axis=0)
-            relative = jnp.exp(logs - top[None])
-            total = jnp.sum(relative, axis=0)
-            return relative / total[None], top + jnp.log(total)
+    def step(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
+        previous, _, number = state
+        fit = _step(samples, previous.components, spherical)
+        return fit, jnp.abs(fit.score - previous.score), number + 1
 
-        components, score = maximize(samples, shares, spherical)
-        return components, score, score - previous, number + 1
-
-    low = jnp.full((), -jnp.inf, samples.rows.dtype)
-    components, score, _, _ = lax.while_loop(
-        lambda state: (state[2] > tol) & (state[3] < max_steps),
-        step,
-        (start, low, -low, jnp.int32(0)),
-    )
-    return components, jnp.nan_to_num(score, nan=-jnp.inf)
+    low, zero = jnp.full((), -jnp.inf, samples.rows.dtype), jnp.int32(0)
+    state = Fit(start, low, zero), -low, zero
+    components, score, collapsed = lax.while_loop(unfinished, step, state)[0]
+    collapsed += _dependent_columns(components.covariances)
+    return Fit(components, jnp.where(jnp.isnan(score), low, score), collapsed)

@@ -1,7 +1,7 @@
 """``gaussian_mixture``."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
 
@@ -11,24 +11,31 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.applications.clustering.cluster import cluster_subspaces
-from rvsd_jax.applications.mixtures import em, moments
+from rvsd_jax.applications.mixtures import em, frames, moments, search
+from rvsd_jax.applications.mixtures.frames import Frame
 from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.sums import Samples
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.result import Verdict, checked
 from rvsd_jax.core.status import Status, either_failure, first_failure
-from rvsd_jax.linalg.arrays import is_traced, matmul
+from rvsd_jax.linalg import lapack
+from rvsd_jax.linalg.arrays import eye_like, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer
-from rvsd_jax.linalg.inputs import as_inexact
+from rvsd_jax.linalg.inputs import as_inexact, as_numbers, working_dtype
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.threads import with_serial_blas
 
 Model = Literal["auto", "spherical", "zero_mean", "low_rank"]
-_TRIAL_ROWS = 10_000
-_MOST_FOR_CUMULANT = 32
+# The zero-mean estimate holds n⁴ numbers and solves for s³ unknowns, so "auto" skips it beyond.
+_MOST_COLUMNS_FOR_CUMULANT = 32
+_MOST_COMPONENTS_FOR_CUMULANT = 16
+_CENTRED = "auto", "spherical"
 CAUSES = {
-    Status.NOT_FINITE: "the samples have NaN or infinite entries, or a weight is negative",
+    Status.NOT_FINITE: (
+        "the samples have NaN or infinite entries, their variances are beyond the range of their "
+        "dtype, or a weight is negative"
+    ),
     Status.ZERO: "the samples are all the same",
     Status.RANK_DEFICIENT: (
         "the moments show fewer independent components: the means are affinely dependent, the "
@@ -60,10 +67,17 @@ class Mixture(Verdict):
     @maskable
     def log_densities(self, samples: Any) -> Array:
         """log(weight · density), with a row for each sample and a column for each component."""
-        x = as_inexact(samples, "samples").astype(self.means.dtype)
+        x = _read(samples)
         if x.ndim != 2 or x.shape[1] != self.means.shape[1]:
             raise ValueError(f"samples must be rows of length {self.means.shape[1]}, not {x.shape}")
-        return _log_densities(Components(self.weights, self.means, self.covariances), x)
+        components = Components(self.weights, self.means, self.covariances)
+        dtype = working_dtype(self.means.dtype)
+        if is_traced(components, x) or (isinstance(x, Array) and isinstance(self.means, Array)):
+            return _log_densities(components, jnp.asarray(x, dtype))
+        frame = Frame.of_mixture(components)
+        standard = frame.standard_components(components), frame.standard_rows(x)
+        logs = _log_densities(*jax.tree.map(lambda x: x.astype(dtype), standard))
+        return logs - frame.log_volume
 
     @entry_point
     def predict(self, samples: Any) -> Array:
@@ -71,10 +85,15 @@ class Mixture(Verdict):
         return jnp.argmax(self.log_densities(samples), axis=1)
 
 
+def _read(samples: Any) -> Any:
+    """Numbers on the host stay there, unrounded."""
+    on_device = isinstance(samples, Array) or is_traced(samples)
+    return (as_inexact if on_device else as_numbers)(samples, "samples")
+
+
 @jax.jit
 def _log_densities(components: Components, x: Array) -> Array:
-    centre = matmul(components.weights, components.means)[None]
-    return em.log_densities(components._replace(means=components.means - centre))(x - centre).T
+    return em.log_densities(components)(x).T
 
 
 def _from_labels(x: Array, weights: Array, labels: Array, count: int) -> Components:
@@ -84,24 +103,17 @@ def _from_labels(x: Array, weights: Array, labels: Array, count: int) -> Compone
     return Components(totals / jnp.sum(totals), jnp.zeros((count, x.shape[1]), x.dtype), seconds)
 
 
-def _far_apart(x: Array, covariance: Array, count: int) -> Components:
-    """A start that assumes no model: greedy k-means++ with its draws replaced by a fixed pool."""
-    pool = x[:: max(1, len(x) // 200)]
-    distances = (
-        jnp.sum(x**2, axis=1)[None] - 2 * matmul(pool, x.T) + jnp.sum(pool**2, axis=1)[:, None]
-    )
-
-    def choose(nearest: Array, _: None) -> tuple[Array, Array]:
-        best = jnp.argmin(jnp.sum(jnp.minimum(nearest[None], distances), axis=1))
-        return jnp.minimum(nearest, distances[best]), best
-
-    nearest, chosen = lax.scan(choose, jnp.full(len(x), jnp.inf, x.dtype), length=count)
-    shape = jnp.eye(len(covariance), dtype=x.dtype) * jnp.mean(nearest) / len(covariance)
-    return Components(jnp.full(count, 1 / count, x.dtype), pool[chosen], jnp.stack([shape] * count))
-
-
 def _applies(model: Model, n: int, count: int) -> bool:
     return count > 1 and (n >= count if model == "spherical" else n >= count + 2)
+
+
+def _partial_spreads(correlation: Array) -> Array:
+    """Each column's spread about its regression on the others.
+
+    The means of a spherical mixture span few directions, which the regression removes. So in these
+    units its components are nearly spheres again, whatever units the columns came in.
+    """
+    return jnp.diagonal(lapack.inverse(correlation + 1e-3 * eye_like(correlation))) ** -0.5
 
 
 @partial(jax.jit, static_argnums=(3, 4, 5))
@@ -115,65 +127,59 @@ def _fit(
     key: Array | None,
 ) -> Mixture:
     n, finite = x.shape[1], jnp.all(jnp.isfinite(x)) & jnp.all(weights >= 0)
-    weights = weights / jnp.sum(weights)
-    centre = matmul(weights, x)[None] * (model in ("auto", "spherical"))
-    largest = lax.stop_gradient(jnp.max(jnp.abs(x - centre)))
-    x = (x - centre) / largest
-    covariance = matmul(x.T * weights[None], x)
-    # Each column gets its own unit, unless that would spoil the spheres.
-    variances = lax.stop_gradient(jnp.diagonal(covariance))
-    common = jnp.sqrt(jnp.mean(variances))
-    own = jnp.where(variances > 0, jnp.sqrt(variances), common)
-    units = jnp.full_like(own, common) if model == "spherical" else own
-    ratio = units / common
-    samples, plain = Samples.of(x / units[None], weights), covariance / common**2
+    weights, is_round = weights / jnp.sum(weights), model == "spherical"
+    x, frame, varies = frames.standardize(x, weights, model in _CENTRED, is_round)
+    samples, covariance = Samples.of(x, weights), matmul(x.T * weights[None], x)
 
     starts = []
-    if model in ("auto", "spherical") and _applies("spherical", n, count):
-        found, status = moments.spherical(
-            samples._replace(rows=samples.rows * ratio), plain, count, key
-        )
-        starts.append(_rescaled(found, 1 / ratio))
-    wanted = model == "zero_mean" or (model == "auto" and n <= _MOST_FOR_CUMULANT)
-    if wanted and _applies("zero_mean", n, count):
-        second, precision = plain / jnp.outer(ratio, ratio), 1e-2 if polish else 1e-8
-        found, status = moments.zero_mean(samples, second, count, key, precision)
+    if model in _CENTRED and _applies("spherical", n, count):
+        units = jnp.ones(n, x.dtype) if is_round else _partial_spreads(covariance)
+        spheres = samples._replace(rows=samples.rows / units[None, None])
+        found, status = moments.spherical(spheres, covariance / jnp.outer(units, units), count, key)
+        starts.append(Frame(0 * units, units).original_components(found))
+    small = n <= _MOST_COLUMNS_FOR_CUMULANT and count <= _MOST_COMPONENTS_FOR_CUMULANT
+    if (model == "zero_mean" or (model == "auto" and small)) and _applies("zero_mean", n, count):
+        found, status = moments.zero_mean(samples, covariance, count, key, 1e-2 if polish else 1e-8)
         starts.append(found)
     if labels is not None:
-        starts.append(_from_labels(x / units[None], weights, labels[0], count))
+        starts.append(_from_labels(x, weights, labels[0], count))
         status = labels[1]
 
     if polish:
-        step = max(1, len(x) // _TRIAL_ROWS)
-        few = Samples.of(x[::step] / units[None], weights[::step])
-        starts.append(_rescaled(_far_apart(x[::step] / common, plain, count), 1 / ratio))
-        stacked, is_round = jax.tree.map(lambda *xs: jnp.stack(xs), *starts), model == "spherical"
-        tried, scores = lax.map(
-            lambda start: em.iterate(few, em.repaired(start), is_round, 1e-3, 25), stacked
-        )
-        best = jax.tree.map(lambda x: x[jnp.argmax(scores)], tried)
-        found, score = em.iterate(samples, best, is_round, 1e-5, 300)
+        start = search.best_start(x, weights, starts, count, is_round)
+        found, score, _ = em.iterate(samples, start, is_round, 1e-5, 300)
         status = first_failure((Status.NOT_CONVERGED, jnp.isfinite(score)))
     else:
         found = starts[0]
-    evaluate = em.log_densities(lax.stop_gradient(found))
+    evaluate = em.log_densities(lax.stop_gradient(found), is_round)
     score = lax.stop_gradient(samples).total(
         lambda z, w: matmul(w, jax.nn.logsumexp(evaluate(z), axis=0))
     )
-    order, found = jnp.argsort(-found.weights), _rescaled(found, units * largest)
-    early = first_failure((Status.NOT_FINITE, finite), (Status.ZERO, largest > 0))
+    order, found = jnp.argsort(-found.weights), frame.original_components(found)
+    early = first_failure((Status.NOT_FINITE, finite), (Status.ZERO, varies))
+    # Squares leave the range of a dtype long before the samples do.
+    variances = jnp.abs(jnp.diagonal(found.covariances, axis1=1, axis2=2))
+    in_range = first_failure((Status.NOT_FINITE, jnp.all(jnp.isfinite(jnp.log(variances)))))
     return Mixture(
         found.weights[order] / jnp.sum(found.weights),
-        found.means[order] + centre,
+        found.means[order],
         found.covariances[order],
-        score - jnp.sum(jnp.log(units * largest)),
-        either_failure(early, status),
+        score - frame.log_volume,
+        either_failure(early, either_failure(status, in_range)),
     )
 
 
-def _rescaled(components: Components, units: Array) -> Components:
-    weights, means, covariances = components
-    return Components(weights, means * units[None], covariances * jnp.outer(units, units)[None])
+def _fit_narrowed(x: np.ndarray, fit: Callable[[Array], Mixture], model: Model) -> Mixture:
+    """Fit samples that have more digits or range than JAX's dtype: standardise, then round."""
+    frame = Frame.of_rows(x, model in _CENTRED, model == "spherical")
+    standard = frame.standard_rows(x)
+    result = fit(as_inexact(standard, "samples"))
+    found = Components(result.weights, result.means, result.covariances)
+    if result.ok:
+        frames.require_resolved(standard, found, result.predict)
+    _, means, covariances = frames.narrowed(frame.original_components(jax.device_get(found)))
+    score = jax.device_put(np.asarray(result.log_likelihood) - frame.log_volume)
+    return replace(result, means=means, covariances=covariances, log_likelihood=score)
 
 
 @entry_point
@@ -193,27 +199,29 @@ def gaussian_mixture(
 
     Args:
         samples: Real, with a row for each sample.
-        num_components: Static.
+        num_components: Static, and at most 200.
         model: "spherical" has affinely independent means and needs n ≥ s. "zero_mean" has
             linearly independent covariances and needs n ≥ s + 2. "low_rank" has zero means and
-            lies on subspaces. "auto" polishes the first two and keeps the more likely.
+            lies on subspaces. "auto" polishes the first two and keeps the more likely; its
+            result does not depend on the unit or the origin of any column.
         ranks: For "low_rank": the rank of each covariance. If None they come from the data.
         weights: The weight of each sample. Quadrature nodes and weights give exact moments.
         polish: Whether EM follows; it frees the means, fits full covariances unless the model is
-            "spherical", and also tries one start that assumes no model. Without it the estimate
-            is the algebraic one, which works under grad as well as jit and vmap.
+            "spherical", and also tries a start that assumes no model, and merging and splitting
+            components. Without it the estimate is the algebraic one, which works under grad as
+            well as jit and vmap.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
     """
     check_choice("model", model, Model)
-    x, count = as_inexact(samples, "samples"), positive_integer("num_components", num_components)
+    x, count = _read(samples), positive_integer("num_components", num_components)
     if x.ndim != 2 or x.size == 0 or jnp.iscomplexobj(x):
         raise ValueError(f"samples must be a real matrix with a row for each, not shape {x.shape}")
-    (rows, n), given = (
-        x.shape,
-        np.ones(len(x)) if weights is None else as_inexact(weights, "weights"),
-    )
-    if rows < max(2, count) or np.shape(given) != (rows,):
+    (rows, n), dtype = x.shape, working_dtype(x.dtype)
+    given = as_inexact(np.ones(rows, dtype) if weights is None else weights, "weights")
+    if count > search.MOST_COMPONENTS:
+        raise ValueError(f"num_components can be at most {search.MOST_COMPONENTS}, not {count}")
+    if rows < max(2, count) or given.shape != (rows,):
         raise ValueError(
             f"{count} component(s) need more than {rows} sample(s), each with one weight"
         )
@@ -224,16 +232,21 @@ def gaussian_mixture(
             'without polish, name a model and ask for s ≥ 2 components: "spherical" needs n ≥ s '
             f'and "zero_mean" needs n ≥ s + 2, but n = {n} and s = {count}'
         )
-    require_memory(
-        8 * (n**4 if model == "zero_mean" else count * n**2 + x.size), x.dtype, "this mixture"
-    )
+    moment = n**4 + count**6 if model == "zero_mean" else 0
+    require_memory(8 * (moment + count * n**2 + x.size), dtype, "this mixture")
     labels = None
     if model == "low_rank":
         on_host = (polish or ranks is None) and not is_traced(x, key)
         options: dict[str, Any] = {"dims": ranks, "affine": False, "polish": on_host, "key": key}
         clusters = cluster_subspaces(x, count, check=check and not polish, **options)
         labels = clusters.labels, clusters.status
-    result = with_serial_blas(
-        _fit, x, jnp.asarray(given, x.dtype), labels, count, model, polish, key
-    )
+
+    def fit(x: Array) -> Mixture:
+        return with_serial_blas(_fit, x, given.astype(dtype), labels, count, model, polish, key)
+
+    exact = isinstance(x, Array) or np.can_cast(x.dtype, dtype)
+    if exact or is_traced(given, key):
+        result = fit(as_inexact(x, "samples"))
+    else:
+        result = _fit_narrowed(x, fit, model)
     return checked(result, ("weights", "means", "covariances"), CAUSES) if check else result

@@ -26,6 +26,11 @@ class Samples(NamedTuple):
         rows = jnp.pad(x, (padding, (0, 0))).reshape(count, size, -1)
         return Samples(rows, jnp.pad(weights / jnp.sum(weights), padding).reshape(count, size))
 
+    @property
+    def least_weight(self) -> Array:
+        """What one observation weighs, if the weights count observations."""
+        return jnp.min(jnp.where(self.weights > 0, self.weights, 1))
+
     def total(self, term: Callable[[Array, Array], Any]) -> Any:
         """The sum of ``term(rows, weights)`` over the chunks."""
 

@@ -1,0 +1,93 @@
+"""Choosing where EM starts: short runs from each candidate, then splits and merges."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from rvsd_jax.applications.mixtures import em, split_merge
+from rvsd_jax.applications.mixtures.moments import Components
+from rvsd_jax.applications.mixtures.sums import Samples
+from rvsd_jax.linalg.arrays import matmul, probe, select
+
+MOST_COMPONENTS = 200
+"""Also the size of the pool from which the start without a model takes its means."""
+_TRIAL_ROWS = 10_000
+_TRIAL_TOLERANCE = 1e-3
+_TRIAL_STEPS = 25
+
+
+def _spread_out(rows: int, size: int) -> np.ndarray:
+    """About ``size`` rows, one from each stretch. A fixed stride could miss periodic clusters."""
+    step = max(1, rows // size)
+    stretches = np.arange(rows // step)
+    return stretches * step + np.random.default_rng(0).integers(step, size=len(stretches))
+
+
+def _dithered(x: Array) -> Array:
+    """In a column of counts or flags, each value spread evenly over one step of the column.
+
+    A component that sits on one value would beat any true cluster. Such a column is one whose
+    closest two values are both repeated.
+    """
+    pool = x[_spread_out(len(x), MOST_COMPONENTS)]
+    gaps = jnp.abs(pool[None] - pool[:, None])
+    repeated, gaps = jnp.sum(gaps == 0, axis=0) > 1, jnp.where(gaps > 0, gaps, jnp.inf)
+    least = jnp.min(gaps, axis=(0, 1))
+    closest = gaps < 1.5 * least[None, None]
+    steps = jnp.where(jnp.any(closest & repeated[None] & repeated[:, None], axis=(0, 1)), least, 0)
+    return x + steps[None] * probe(x.shape, x.dtype) / 12**0.5
+
+
+def _far_apart(x: Array, weights: Array, count: int) -> Components:
+    """A start that assumes no model: greedy k-means++ with its draws replaced by a fixed pool."""
+    pool, n = x[_spread_out(len(x), MOST_COMPONENTS)], x.shape[1]
+    distances = (
+        jnp.sum(x**2, axis=1)[None] - 2 * matmul(pool, x.T) + jnp.sum(pool**2, axis=1)[:, None]
+    ) * (weights / jnp.sum(weights))[None]
+
+    def choose(nearest: Array, _: None) -> tuple[Array, Array]:
+        best = jnp.argmin(jnp.sum(jnp.minimum(nearest[None], distances), axis=1))
+        return jnp.minimum(nearest, distances[best]), best
+
+    nearest, chosen = lax.scan(choose, jnp.full(len(x), jnp.inf, x.dtype), length=count)
+    shape = jnp.eye(n, dtype=x.dtype) * jnp.sum(nearest) / n
+    return Components(jnp.full(count, 1 / count, x.dtype), pool[chosen], jnp.stack([shape] * count))
+
+
+def best_start(
+    x: Array, weights: Array, starts: list[Components], count: int, spherical: bool
+) -> Components:
+    """The most likely components after short runs of EM on some of the rows."""
+    rows, n = _spread_out(len(x), _TRIAL_ROWS), x.shape[1]
+    x, weights = _dithered(x[rows]), weights[rows]
+    samples, starts = Samples.of(x, weights), [*starts, _far_apart(x, weights, count)]
+    stacked = jax.vmap(em.repaired)(jax.tree.map(lambda *xs: jnp.stack(xs), *starts))
+    # Noise alone repays a component with about one unit of log-likelihood for each parameter.
+    parameters = n + 2 if spherical else (n + 1) * (n + 2) // 2
+    chance = jnp.maximum(parameters * samples.least_weight, _TRIAL_TOLERANCE)
+
+    def given(number: Array) -> Components:
+        return jax.tree.map(lambda x: x[number], stacked)
+
+    def attempt(state: tuple[em.Fit, Array, Array]) -> tuple[em.Fit, Array, Array]:
+        best, _, number = state
+        fresh = number < len(starts)
+        start = lax.cond(
+            fresh,
+            lambda: given(number),
+            lambda: split_merge.proposal(samples, best.components, spherical),
+        )
+        found = em.iterate(samples, start, spherical, _TRIAL_TOLERANCE, _TRIAL_STEPS)
+        # A component that collapses on tied values gains without bound, and says nothing.
+        gained = (found.score > best.score + chance) & (found.collapsed <= best.collapsed)
+        better = jnp.where(fresh, found.score > best.score, gained)
+        return select(better, found, best), fresh | better, number + 1
+
+    none = em.Fit(given(jnp.int32(0)), jnp.full((), -jnp.inf, x.dtype), jnp.int32(0))
+    best, _, _ = lax.while_loop(
+        lambda state: state[1] & (state[2] < len(starts) + 2 * (count - 1)),
+        attempt,
+        (none, jnp.asarray(True), jnp.int32(0)),
+    )
+    return best.components

@@ -128,7 +128,9 @@ def best_split(
                     return attempt, True
                 split = attempt.fit.split if view is source else split
                 best = attempt if best is None or attempt.evidence > best.evidence else best
-            if best is not None and best.convincing and best.contrast < 1 / CLEAR:
+            # Any cut through a weak block leaves little, but not in the frame that made it strong.
+            clear = start.noise**2 < 1 / CLEAR
+            if clear and best is not None and best.convincing and best.contrast < 1 / CLEAR:
                 return best, True
         settled = settled and proposer.settled
     return best, settled

@@ -205,14 +205,20 @@ def _search(
     sizes = norms(unit)
     given = Scaled.of(unit / sizes, sizes * largest)
     # What should be zero but was computed is tiny. So is an operator in other units: that one
-    # is no short difference of large numbers, and it leaves some of the structure standing.
+    # is no short difference of large numbers, and it leaves some structure as clean as it was.
     tiny = given.sizes.ravel() <= precision.arithmetic * given.sizes.max()
     cancelled = np.array([small and is_short(b) for small, b in zip(tiny, operators, strict=True)])
-    for dropped in (cancelled, tiny)[: 1 + np.any(tiny & ~cancelled)]:
+
+    def without(dropped: np.ndarray) -> _Outcome:
         kept = given._replace(operators=given.operators[~dropped], sizes=given.sizes[~dropped])
-        outcome = _climb_all(kept, kind, precision, tol, weigh, rng)
-        if outcome.splits and outcome.chosen.view is outcome.base:
-            break
+        return _climb_all(kept, kind, precision, tol, weigh, rng)
+
+    dropped, outcome = cancelled, without(cancelled)
+    if np.any(tiny & ~cancelled):
+        rest = without(tiny)
+        noisier = rest.splits and outcome.chosen.noise.typical > CLEAR * rest.chosen.noise.typical
+        if noisier or not (outcome.splits and outcome.chosen.view is outcome.base):
+            dropped, outcome = tiny, rest
     scaled, weights = outcome.scaled, np.zeros((len(nonzero), 1, 1))
     weights[np.flatnonzero(nonzero)[~dropped]] = 1 / scaled.sizes
     return _findings(outcome, near, rng)._replace(units=(scaled.left, scaled.right, weights))

@@ -92,10 +92,13 @@ def _weakest_cuts(fit: Fit, noise: Noise) -> Fit:
 
 
 def _attempt(view: View, start: Split, noise: Noise, hopeful: bool) -> Attempt | None:
-    fit = evaluate(view.problem, start)
-    if hopeful:
-        fit = _weakest_cuts(polish(fit, view.floor / CLEAR), noise)
-    if is_collapsed(fit, noise.typical):
+    try:
+        fit = evaluate(view.problem, start)
+        if hopeful:
+            fit = _weakest_cuts(polish(fit, view.floor / CLEAR), noise)
+        if is_collapsed(fit, noise.typical):
+            return None
+    except np.linalg.LinAlgError:  # So collapsed that its bases are singular.
         return None
     like_noise = is_two_sided(fit) and (is_even(fit) or not view.even)
     return Attempt(view, fit, evidence(fit, view.floor) if like_noise else -np.inf)

@@ -200,8 +200,11 @@ def polish(fit: Fit, floor: float, steps: int = 2 * PASSES) -> Fit:
     for _ in range(steps):
         if fit.noise <= floor:
             break
-        trial = fit.step(damping)
-        gain = fit.misfit - trial.misfit
+        try:
+            trial = fit.step(damping)
+            gain = fit.misfit - trial.misfit
+        except np.linalg.LinAlgError:  # The blocks have run into each other.
+            break
         if gain > 0:
             fit, damping = trial, max(damping, 1) / 2
         else:

@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rvsd_jax.discovery.attempts import Attempt, Noise, View, above_noise, best_split
+from rvsd_jax.discovery.eigenspaces import components
 from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
-from rvsd_jax.discovery.frames import Frame, principal, traceless
+from rvsd_jax.discovery.frames import Frame, norms, principal, traceless
 from rvsd_jax.discovery.proposals import rules_out_quiet_splits
 from rvsd_jax.discovery.split import Split, rms
-from rvsd_jax.discovery.thresholds import CLEAR, UNEVEN
-from rvsd_jax.discovery.verdict import evidence
+from rvsd_jax.discovery.thresholds import CLEAR, ELEMENTS, UNEVEN
+from rvsd_jax.discovery.verdict import evidence, uneven_noise
 from rvsd_jax.linalg.arrays import dagger
 
 
@@ -105,7 +106,7 @@ def _applied(view: View, fit: Fit, splits: dict[int, Split]) -> Fit:
 
 def _rise(coarse: Fit, fine: Fit, floor: float) -> Noise:
     """The noise that would explain what a finer split adds to the misfit."""
-    freedom = fine.freedom - coarse.freedom
+    freedom = max(fine.freedom - coarse.freedom, 1)
     variance = max(fine.misfit - coarse.misfit, 0) / freedom
     return Noise(variance**0.5, freedom * fine.problem.share, floor)
 
@@ -119,6 +120,7 @@ class _Climber:
         self.worst = fit.noise
         """The most noise that a split accepted so far has implied."""
         self.known: list[_Candidate | None] = [None] * fit.split.count
+        self.rejoined = 0
 
     @property
     def noise(self) -> Noise:
@@ -169,6 +171,41 @@ class _Climber:
                     return True
         return False
 
+    def further(self) -> list[tuple[int, Split, _Candidate]]:
+        """The splits that chance does not explain, the one with the least noise first.
+
+        A small block alone proves little. But where the noise is uneven, it may be noise too.
+        """
+        reach = CLEAR**0.5 * uneven_noise(self.fit)
+        return [
+            (j, split, x)
+            for j, split, x in self.candidates()
+            if x.convincing or x.noise <= min(reach, x.strength / CLEAR)
+        ]
+
+    def rejoin(self) -> bool:
+        """Merge blocks that the operators couple once they are all made equally strong.
+
+        A wide cut dilutes one weak coupling among many entries, so it may have passed. Returns
+        whether any did. The merged blocks are searched again, but only so often.
+        """
+        fit, noise = self.fit, self.noise
+        sizes = norms(fit.problem.operators)
+        strong = sizes.ravel() > CLEAR**0.5 * noise.typical
+        if fit.least_squares or noise.size <= noise.floor or not strong.any():
+            return False
+        equal = Problem(fit.problem.operators[strong] / sizes[strong], fit.problem.kind)
+        limit = noise.limit(np.sum(strong) - 1, fit.split.count**2) * rms(1 / sizes[strong])
+        groups = components(Fit(equal, fit.split, False).pair_noise > max(limit, 2 / CLEAR))
+        if not 0 < groups.max() < fit.split.count - 1:
+            return False
+        merged = evaluate(fit.problem, fit.split.relabelled(groups))
+        self.fit, self.rejoined = polish(merged, self.view.floor / CLEAR), self.rejoined + 1
+        members = (np.flatnonzero(groups == j) for j in range(groups.max() + 1))
+        fresh = None if self.rejoined < ELEMENTS else _Candidate()
+        self.known = [self.known[x[0]] if len(x) == 1 else fresh for x in members]
+        return True
+
     def rung(self) -> Rung:
         known = [x for x in self.known if x]
         best = min(known, key=lambda x: x.noise)
@@ -210,8 +247,13 @@ def climb(views: Sequence[View], tol: float | None, rng: np.random.Generator) ->
     while True:
         while climber.refine():
             pass
-        real = [x for x in climber.candidates() if x[2].convincing and tol is None]
-        if real and real[0][2].noise <= CLEAR**0.5 * max(climber.noise.typical, climber.worst):
+        if climber.rejoin():
+            if rungs and climber.fit.split.count <= climber.previous.split.count:
+                return rungs
+            continue
+        real = climber.further() if tol is None else []
+        worst = max(climber.noise.typical, climber.worst, uneven_noise(climber.fit))
+        if real and real[0][2].noise <= CLEAR**0.5 * worst:
             climber.accept({real[0][0]: real[0][1]})
             continue
         if not rungs and not exact:  # Only the finished split need be convincing.

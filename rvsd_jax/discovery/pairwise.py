@@ -82,6 +82,11 @@ def solve_by_pairs(
     def inner(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return np.bincount(between, a * b, split.count**2)
 
+    shift = damping.ravel()[between] ** 2
+    x, residual = np.zeros_like(b), b * ~np.eye(split.count, dtype=bool).ravel()[between]
+    goal = rtol**2 * inner(residual, residual)
+    left = 0 * goal if misfits is None else misfits.ravel()
+
     def advance(direction: np.ndarray, slopes: np.ndarray) -> np.ndarray:
         """Go to each pair's minimum along the direction, and return what that gains."""
         nonlocal x, residual, left
@@ -92,10 +97,6 @@ def solve_by_pairs(
         x, residual, left = x + step * direction, residual - step * image, left - steps * slopes
         return steps * slopes
 
-    shift = damping.ravel()[between] ** 2
-    x, residual = np.zeros_like(b), b * ~np.eye(split.count, dtype=bool).ravel()[between]
-    goal = rtol**2 * inner(residual, residual)
-    left = 0 * goal if misfits is None else misfits.ravel()
     # Close eigenvalues leave a few large errors. Alone, those hardly interact.
     for _ in range(0 if misfits is None else PASSES):
         spikes = residual * (np.abs(residual) > CLEAR**0.5 * rms(residual))

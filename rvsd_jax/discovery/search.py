@@ -14,7 +14,7 @@ from rvsd_jax.discovery.levels import Rung, block_operators, climb
 from rvsd_jax.discovery.precision import DOUBLE, Precision, is_short
 from rvsd_jax.discovery.split import KEEPS_IDENTITY, Kind, Split
 from rvsd_jax.discovery.thresholds import CLEAR, MOST_OPERATORS, UNEVEN
-from rvsd_jax.discovery.verdict import is_blurred, predicted_error
+from rvsd_jax.discovery.verdict import is_blurred, predicted_error, uneven_noise
 from rvsd_jax.discovery.views import Scaled, views
 
 
@@ -29,8 +29,9 @@ class _Outcome(NamedTuple):
 
     @property
     def chosen(self) -> Rung:
-        """The level with the widest gap between its own noise and the next split's."""
-        return max(self.rungs, key=lambda x: min(x.next_noise, 1) / x.noise.typical)
+        """The finest level, unless another has a clear and wider gap above its noise."""
+        gaps = [min(x.next_noise, 1) / x.noise.typical for x in self.rungs]
+        return self.rungs[int(np.argmax(gaps)) if max(gaps) > CLEAR else -1]
 
     @property
     def splits(self) -> bool:
@@ -146,7 +147,8 @@ def _findings(outcome: _Outcome, near: float | None, rng: np.random.Generator) -
     if len(view.frame.operators) > MOST_OPERATORS and not exact:
         everything = Problem(traceless(view.frame.operators, kind), kind)
         fit = polish(Fit(everything, fit.split, least_squares=False), view.floor)
-    inner, classes = classify(fit, rung.noise, ~zero, rng)
+    noise = rung.noise._replace(size=max(rung.noise.size, 0 if exact else uneven_noise(fit)))
+    inner, classes = classify(fit, noise, ~zero, rng)
     error = predicted_error(fit, np.where(zero, -1, classes), rung.noise.size, view.floor, rng)
     split, classes = _restored(outcome, view, inner, classes, zero)
     return Findings(

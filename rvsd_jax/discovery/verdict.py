@@ -160,6 +160,15 @@ def is_blurred(fit: Fit, among: np.ndarray) -> bool:
     )
 
 
+def uneven_noise(fit: Fit) -> float:
+    """The noise of the noisiest pair of blocks, if it is far from white; otherwise 0.
+
+    A distorted molecule or network breaks some of its symmetries much more than others.
+    """
+    pairs = fit.pair_noise[np.triu_indices(fit.split.count, 1)]
+    return float(pairs.max()) if len(pairs) and pairs.max() > CLEAR * np.median(pairs) else 0.0
+
+
 def is_even(fit: Fit) -> bool:
     """Whether the operators that the bases were not spent on are all left the same misfit."""
     left, _ = _unabsorbed(fit)

@@ -74,14 +74,9 @@ def crowded_views(x: np.ndarray, count: int) -> Iterator[View]:
             yield from (View(vectors[:, :rank]) for rank in ranks[:3])
 
 
-def _decomposed(
-    x: np.ndarray, upper: View, lower: View, rng: np.random.Generator
-) -> np.ndarray | None:
+def _decomposed(x: np.ndarray, upper: View, lower: View, rng: np.random.Generator) -> np.ndarray:
     """Each point's block in the decomposition of the derivatives from one view to the other."""
-    try:
-        found = search(derivatives(x, upper.columns, lower.columns, np), "equivalence", rng).split
-    except np.linalg.LinAlgError:  # The other candidates remain.
-        return None
+    found = search(derivatives(x, upper.columns, lower.columns, np), "equivalence", rng).split
     shares = (lower.columns @ found.rows.T) ** 2 @ np.eye(found.count)[found.v_labels]
     # A stray point is a block of its own, but no cluster.
     clusters = np.bincount(shares.argmax(axis=1), minlength=found.count) > 1

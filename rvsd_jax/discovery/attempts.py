@@ -10,7 +10,7 @@ from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
 from rvsd_jax.discovery.frames import Frame, principal
 from rvsd_jax.discovery.proposals import Proposer
 from rvsd_jax.discovery.split import Split, rms
-from rvsd_jax.discovery.thresholds import CHANCE, CLEAR, LARGEST_NOISE
+from rvsd_jax.discovery.thresholds import CHANCE, CLEAR, LARGEST_NOISE, LIGHT
 from rvsd_jax.discovery.verdict import chance_ratio, evidence, is_collapsed, is_even, is_two_sided
 
 
@@ -113,6 +113,9 @@ def best_split(
     are not wanted.
     """
     base, best, settled = views[0], None, True
+    one_angle = base.problem.kind == "orthogonal" and base.problem.pairs.dim_u == 2  # One optimum.
+    light = 0 < noise.size < LIGHT * rms(base.problem.operators)
+    reach = LARGEST_NOISE / 2 if light else 2 * LARGEST_NOISE
     for source in (view for view in views if view is base or view.even):
         operators = above_noise(source.problem.operators, noise)
         proposer = Proposer(operators, base.problem.kind, noise.typical, rng)
@@ -123,7 +126,7 @@ def best_split(
             for view in views if source is base else [source]:
                 moved = split if view is source else view.frame.enter(split)
                 # A least-squares fit can recover from almost any start.
-                hopeful = start.noise < 2 * LARGEST_NOISE or view.problem.has_least_squares
+                hopeful = start.noise < reach or view.problem.has_least_squares or one_angle
                 attempt = _attempt(view, moved, noise, hopeful)
                 if attempt is None:
                     continue
@@ -134,6 +137,8 @@ def best_split(
             # Any cut through a weak block leaves little, but not in the frame that made it strong.
             clear = start.noise**2 < 1 / CLEAR
             if clear and best is not None and best.convincing and best.contrast < 1 / CLEAR:
+                return best, True
+            if best is not None and one_angle:
                 return best, True
         settled = settled and proposer.settled
     return best, settled

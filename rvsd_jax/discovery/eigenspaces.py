@@ -9,10 +9,19 @@ from scipy.cluster import hierarchy
 from scipy.sparse import coo_array, csgraph
 from scipy.spatial.distance import squareform
 
+from rvsd_jax.discovery.thresholds import CLEAR, DENSE
+
 
 def components(linked: np.ndarray) -> np.ndarray:
     """The connected component of each vertex of a graph."""
-    return csgraph.connected_components(coo_array(linked), directed=False)[1]
+    if linked.size > DENSE * CLEAR:
+        return csgraph.connected_components(coo_array(linked), directed=False)[1]
+    # For a small graph, squaring its matrix is quicker than SciPy's set-up.
+    reach = (linked | linked.T | np.eye(len(linked), dtype=bool)).astype(np.float32)
+    for _ in range(max(len(linked) - 2, 0).bit_length()):
+        reach = np.sign(reach @ reach)
+    firsts = reach.argmax(axis=1)
+    return (np.cumsum(firsts == np.arange(len(firsts))) - 1)[firsts]
 
 
 def spanning_lengths(distances: np.ndarray) -> np.ndarray:

@@ -10,8 +10,8 @@ from rvsd_jax.discovery.eigenspaces import components
 from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
 from rvsd_jax.discovery.frames import Frame, norms, principal, traceless
 from rvsd_jax.discovery.proposals import rules_out_quiet_splits
-from rvsd_jax.discovery.split import Split, rms
-from rvsd_jax.discovery.thresholds import CLEAR, ELEMENTS, UNEVEN
+from rvsd_jax.discovery.split import Kind, Split, rms
+from rvsd_jax.discovery.thresholds import CLEAR, ELEMENTS, LIGHT, ROUNDING, UNEVEN
 from rvsd_jax.discovery.verdict import evidence, uneven_noise
 from rvsd_jax.linalg.arrays import dagger
 
@@ -91,6 +91,14 @@ def _candidate(
         attempt.plausible,
         settled,
     )
+
+
+def has_light_split(operators: np.ndarray, kind: Kind, rng: np.random.Generator) -> bool:
+    """Whether operators that are exactly one block have a further level worth listing."""
+    problem = Problem(operators / rms(operators), kind)
+    whole = evaluate(problem, Split.whole(operators))
+    found = _candidate(whole, 0, Noise(0.0, 1, ROUNDING), ROUNDING, rng)
+    return found.convincing and found.noise <= LIGHT
 
 
 def _applied(view: View, fit: Fit, splits: dict[int, Split]) -> Fit:
@@ -262,7 +270,9 @@ def climb(views: Sequence[View], tol: float | None, rng: np.random.Generator) ->
             if not final.convincing:
                 return [one_block._replace(decided=not final.plausible)]
         rungs.append(climber.rung())
-        if not real:
+        # Under a clear level, real data hold endless weak structure. Only the lightest is listed.
+        light = LIGHT * rms(first.view.problem.operators)
+        if not real or real[0][2].noise > max(light, CLEAR * worst):
             return rungs
         climber.previous = climber.fit
         climber.accept({real[0][0]: real[0][1]})

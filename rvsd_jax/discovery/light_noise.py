@@ -15,7 +15,7 @@ from rvsd_jax.discovery.matrix_set import MatrixSet
 from rvsd_jax.discovery.pairwise import BlockCommutator, solve_by_pairs
 from rvsd_jax.discovery.proposals import is_tightly_coupled
 from rvsd_jax.discovery.split import Split, block_sums, orthonormal, spans
-from rvsd_jax.discovery.thresholds import CLEAR, ELEMENTS, PASSES, ROUNDING
+from rvsd_jax.discovery.thresholds import CLEAR, PASSES, ROUNDING
 from rvsd_jax.linalg.arrays import dagger
 
 
@@ -73,10 +73,7 @@ def lightly_noisy_blocks(
     each = np.arange(matrices.n)
     grouped = Split(graph.basis, dagger(graph.basis), each, each).relabelled(groups)
     split, classes = ordered(grouped, np.arange(grouped.count))
-    if len(matrices) > ELEMENTS:
-        operators = [matrices.random(rng) for _ in range(ELEMENTS)]
-    else:
-        operators = [matrices.matrix(i) * x for i, x in enumerate(matrices.scales) if x]
+    operators = matrices.few(rng)
     polished = _polished(operators, split)
     if polished is None:
         return None

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.sparse
 
 from rvsd_jax.discovery.split import gaussian
-from rvsd_jax.discovery.thresholds import ROUNDING
+from rvsd_jax.discovery.thresholds import ELEMENTS, MOST_OPERATORS, ROUNDING
 from rvsd_jax.linalg.checks import require_finite
 from rvsd_jax.linalg.limits import require_memory
 
@@ -66,9 +66,15 @@ class MatrixSet:
         """A Gaussian combination of norm about 1."""
         return self.combination(gaussian(rng, (len(self),), self.dtype) / len(self) ** 0.5)
 
+    def few(self, rng: np.random.Generator) -> list[Any]:
+        """The matrices with norm 1, or, if they are many, some random combinations."""
+        if len(self) > ELEMENTS:
+            return [self.random(rng) for _ in range(ELEMENTS)]
+        return [self.matrix(i) * scale for i, scale in enumerate(self.scales) if scale]
+
     def witnesses(self, rng: np.random.Generator) -> Iterator[Any]:
         """Every matrix up to scale, or, if that is too much work, a few random combinations."""
-        affordable = max(2, int(_EXACT_RESIDUAL / self.n**3))
+        affordable = int(np.clip(_EXACT_RESIDUAL / self.n**3, 2, MOST_OPERATORS))
         if len(self) > affordable:
             return (self.random(rng) for _ in range(affordable))
         return map(self.matrix, range(len(self)))

@@ -4,12 +4,13 @@ import numpy as np
 
 from rvsd_jax.discovery.exact import Exact, Graph, exact_blocks, misfits
 from rvsd_jax.discovery.findings import Findings, level
+from rvsd_jax.discovery.levels import has_light_split
 from rvsd_jax.discovery.light_noise import lightly_noisy_blocks
 from rvsd_jax.discovery.matrix_set import MatrixSet
 from rvsd_jax.discovery.precision import Precision, stored_precision
 from rvsd_jax.discovery.search import search
 from rvsd_jax.discovery.split import Kind, Split
-from rvsd_jax.discovery.thresholds import CLEAR, DENSE, MOST_OPERATORS, ROUNDING
+from rvsd_jax.discovery.thresholds import CLEAR, DENSE, ROUNDING
 from rvsd_jax.linalg.arrays import dagger
 
 _EXACT = ROUNDING * CLEAR**2
@@ -20,13 +21,8 @@ def _splits_again(matrices: MatrixSet, columns: np.ndarray, rng: np.random.Gener
     """Whether an exact block has blocks of its own, at a higher level of noise."""
     if columns.shape[1] == matrices.n:
         return True  # That is for the whole search to say.
-    many = len(matrices) > MOST_OPERATORS
-    chosen = (
-        matrices.random(rng) if many else matrices.matrix(i)
-        for i in range(min(len(matrices), MOST_OPERATORS))
-    )
-    block = np.array([dagger(columns) @ (x @ columns) for x in chosen])
-    return search(block, "orthogonal", rng).split.count > 1
+    block = np.array([dagger(columns) @ (x @ columns) for x in matrices.few(rng)])
+    return has_light_split(block, "orthogonal", rng)
 
 
 def _verified(

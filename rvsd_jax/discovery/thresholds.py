@@ -26,6 +26,10 @@ LARGEST_NOISE = 0.3
 """No split stands whose noise is above this share of its block. The best splits of operators with
 no structure and orthogonal mixing leave more (study ``nulls``)."""
 
+LIGHT = 0.01
+"""Inside blocks that are clear, a further level is listed only up to this noise. Networks and
+molecules have weak couplings at every strength above it, and a ``tol`` still reaches those."""
+
 BASIS_COST = -0.5
 """Each entry of a basis that is fitted to m operators costs (log m + BASIS_COST) / 2 of the log
 odds: it is fixed to about 1/√m, and the hypothesis of no structure fits half as many entries."""

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import rvsd_jax as rv
-from rvsd_jax.applications.clustering import candidates
 from tests.truth import misclassified, noisy, normal, subspaces, worst
 
 
@@ -45,9 +44,3 @@ def test_stray_points_leave_the_subspaces_as_they_are(each, strays, size, noise)
 def test_an_absurd_count_of_clusters_is_refused():
     with pytest.raises(ValueError, match="at most 200"):
         rv.cluster_subspaces(normal(np.random.default_rng(0), 5000, 3), 2000)
-
-
-def test_clustering_goes_on_when_the_search_meets_a_singular_basis(monkeypatch):
-    monkeypatch.setattr(candidates, "search", lambda *_: np.linalg.inv(np.zeros((2, 2))))
-    x, labels, _ = subspaces(0, (1, 2), 5)
-    assert misclassified(rv.cluster_subspaces(x, 2).labels, labels) == 0

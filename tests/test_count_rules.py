@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 import rvsd_jax as rv
 from rvsd_jax.core.report import TRUSTED
 from rvsd_jax.discovery import commutator, thresholds
+from rvsd_jax.discovery.fit import Fit
 from tests.truth import conditioned, distance, error, noisy, normal, plant, worst
 
 KINDS = ("orthogonal", "similarity", "congruence", "equivalence")
@@ -247,3 +248,12 @@ def test_a_count_accepts_accurate_answers_however_ill_conditioned(kappa, noise):
 def test_a_count_refuses_few_random_operators():
     rng = np.random.default_rng(0)
     assert not any(rv.decompose(normal(rng, 3, 4, 4), 2, check=False).ok for _ in range(30))
+
+
+def test_a_fit_that_runs_into_a_singular_basis_is_dropped(monkeypatch):
+    def singular(self, damping):
+        return Fit(self.problem, self.split._replace(basis=0 * self.split.basis), True)
+
+    b = normal(np.random.default_rng(0), 5, 4, 4)
+    monkeypatch.setattr(Fit, "step", singular)
+    assert rv.block_diagonalize(b, "similarity").sizes == (4,)

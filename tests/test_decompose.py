@@ -111,7 +111,8 @@ def test_failures_name_their_cause(method):
         assert status(np.where(good == good.max(), bad, good)) == rv.Status.NOT_FINITE
     assert status(0 * good) == rv.Status.ZERO
     assert status(good * (np.arange(7) > 0)) == rv.Status.RANK_DEFICIENT
-    assert status(plant(6, (1, 2, 2, 2)).operators) == rv.Status.DEGENERATE
+    for seed in range(4, 10):
+        assert status(plant(seed, (1, 2, 2, 2)).operators) == rv.Status.DEGENERATE
     assert status(plant(6, (3, 4)).operators) == rv.Status.TOO_NOISY
     assert status(plant(6, RECTANGULAR, noise=2).operators) == rv.Status.TOO_NOISY
     rng = np.random.default_rng(6)

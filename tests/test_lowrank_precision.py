@@ -26,7 +26,8 @@ def test_a_derivative_leaves_tied_values_alone(dtype, change):
 def test_the_untruncated_approximation_has_the_gradient_of_the_identity():
     def losses(a):
         rows, columns = rv.latent_factors(a, 5)
-        return jnp.vdot(rv.svd(a, 5).approximation, WEIGHTS), jnp.vdot(rows @ columns.T, WEIGHTS)
+        weights = WEIGHTS.astype(a.dtype)
+        return jnp.vdot(rv.svd(a, 5).approximation, weights), jnp.vdot(rows @ columns.T, weights)
 
     gradients = jax.jit(jax.jacrev(losses))
     for values in ([0.0], [1.0], [1, 1e-3, 1e-6, 1e-9], [2.0, 2, 1, 1, 1]):
@@ -65,7 +66,7 @@ def test_masked_trials_leave_the_gradient_of_the_good_one(rebuild):
     @jax.jit
     @jax.value_and_grad
     def loss(t):
-        found, rebuilt = jax.vmap(rebuild)(trials + t * DIRECTION)
+        found, rebuilt = jax.vmap(rebuild)(trials + t * DIRECTION[None])
         wanted = found.ok & (np.arange(4) < 2)
         return jnp.sum(jnp.where(wanted, jnp.einsum("tij,ij->t", rebuilt, WEIGHTS), 0))
 

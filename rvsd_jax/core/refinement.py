@@ -16,6 +16,7 @@ from rvsd_jax.core.report import TRUSTED, Fit
 from rvsd_jax.core.status import Margins
 from rvsd_jax.core.uncertainty import predicted_errors
 from rvsd_jax.core.whitening import on_blocks, premultiply, times, whiten_repeatedly
+from rvsd_jax.discovery.thresholds import CHANCE
 from rvsd_jax.linalg.arrays import as_key, cross, dagger, epsilon, inner, matmul, safe_sqrt, select
 from rvsd_jax.linalg.batching import anywhere, chunked
 from rvsd_jax.linalg.factors import left_inverse, on_label, orient
@@ -108,7 +109,9 @@ def _search(
         """The fit's own predicted error counts if the odds favour it, however poor its start."""
         estimate = 1.5 * jnp.max(predicted_errors(model, best.point, plan.num_blocks, samples=3))
         evidence = weigh_evidence(model, best.point)
-        clear = (start.uncertainty < TRUSTED) & ~evidence.implausible
+        # With few degrees of freedom, even a clear start may be chance.
+        lucky = evidence.implausible & (start.uncertainty**evidence.freedom > CHANCE**2)
+        clear = (start.uncertainty < TRUSTED) & ~lucky
         white = evidence.white & (2 * best.loss < _LARGEST_RESIDUAL**2)
         # Noise that is not white may lie in the worst direction, which is at most this much worse.
         estimate *= jnp.where(clear | white, 1, jnp.sqrt(evidence.freedom))

@@ -80,6 +80,8 @@ def _verdict(plan: Plan, problem: Problem, fit: Fit, margins: Margins) -> tuple[
     # Extra null vectors show as a gap about as small as the floor, on data that fit well.
     vanishing = 1e-3 if plan.method != "published" else min(100 * eps**0.5, 1e-3)
     unclear = (ratio > 0.1) | (uncertainty >= TRUSTED)
+    if plan.method != "published":  # Squared singular values resolve only half the digits.
+        unclear |= gap < 30 * eps**0.5
     fits = fit.residual < 0.01
     crowded = (gap < vanishing) & (unclear | ~fits) | unclear & fits & (gap < _NARROW_GAP)
     if plan.one_element:  # The gap is that of the blocks found: it means little unless they fit.

@@ -113,8 +113,9 @@ def best_split(
     are not wanted.
     """
     base, best, settled = views[0], None, True
-    one_angle = base.problem.kind == "orthogonal" and base.problem.pairs.dim_u == 2  # One optimum.
-    light = 0 < noise.size < LIGHT * rms(base.problem.operators)
+    rotation = base.problem.kind == "orthogonal"
+    one_angle = rotation and base.problem.pairs.dim_u == 2  # One optimum.
+    light = rotation and 0 < noise.size < LIGHT * rms(base.problem.operators)
     reach = LARGEST_NOISE / 2 if light else 2 * LARGEST_NOISE
     for source in (view for view in views if view is base or view.even):
         operators = above_noise(source.problem.operators, noise)

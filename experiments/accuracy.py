@@ -12,7 +12,6 @@ import rvsd_jax as rv
 from experiments.benchmark.applications import collinear_tensor
 from experiments.benchmark.baselines import sklearn_mixture
 from experiments.benchmark.timing import header, row
-from experiments.problems import symmetric_blocks
 from rvsd_jax.applications.examples import mixture_samples
 
 
@@ -113,30 +112,6 @@ def bounds() -> None:
         )
 
 
-def counts() -> None:
-    noises = 0, 1e-8, 1e-4, 1e-2, 0.1
-    header(
-        "Right sizes with nothing given, 200 trials", "problem", *(f"noise {x:g}" for x in noises)
-    )
-
-    def planted(dims: tuple, noise: float, seed: int) -> bool:
-        truth = rv.planted(jax.random.key(seed), dims, kappa=10, noise=noise)
-        return np.array_equal(rv.decompose(truth.operators, method="spectral").sizes, truth.sizes)
-
-    def symmetric(dims: tuple, noise: float, seed: int) -> bool:
-        return (
-            rv.block_diagonalize(
-                symmetric_blocks(np.random.default_rng(seed), dims, 5, noise)
-            ).sizes
-            == dims
-        )
-
-    cases = [(planted, x) for x in ((3, 3, 3), (1, 2, 4), ((2, 3), (3, 3), (4, 3)), (9,))]
-    for trial, dims in (*cases, (symmetric, (3, 6, 9, 12))):
-        rates = ([trial(dims, noise, seed) for seed in range(200)] for noise in noises)
-        row(f"{trial.__name__} {dims}", *map(percent, rates))
-
-
 def applications() -> None:
     header("Success of the default", "problem", "trials", "success")
     fits = [rv.cp(collinear_tensor(seed), 10, check=False).residual < 1e-3 for seed in range(100)]
@@ -154,7 +129,7 @@ def applications() -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    studies = {f.__name__: f for f in (status, refined, breaking, bounds, counts, applications)}
+    studies = {f.__name__: f for f in (status, refined, breaking, bounds, applications)}
     for name in sys.argv[1:] or studies:
         studies[name]()
         jax.clear_caches()

@@ -257,3 +257,27 @@ def test_a_fit_that_runs_into_a_singular_basis_is_dropped(monkeypatch):
     b = normal(np.random.default_rng(0), 5, 4, 4)
     monkeypatch.setattr(Fit, "step", singular)
     assert rv.block_diagonalize(b, "similarity").sizes == (4,)
+
+
+def test_rectangular_blocks_that_add_up_to_a_square_one():
+    for seed in range(6):
+        truth = plant(seed, ((1, 2), (3, 2), (3, 5)), noise=1e-4)
+        assert error(rv.decompose(truth.operators), truth) < 1e-2
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+def test_a_block_of_size_one_near_the_mean_of_the_others(kind):
+    rng = np.random.default_rng(0)
+    for _ in range(10):
+        large, small = gaussian(rng, (5, 1))
+        small = 0.03 * small + np.trace(large, axis1=1, axis2=2)[:, None, None] / 5
+        assert sizes(hidden(rng, kind, [large, small], 1e-7)[0], kind) == (1, 5)
+
+
+def test_real_couplings_above_the_noise_are_not_cut():
+    rng = np.random.default_rng(0)
+    for _ in range(5):
+        weak = noisy(rng, gaussian(rng, (16,))[0] * np.kron(np.eye(2), np.ones((8, 8))), 0.08)
+        assert sizes(
+            hidden(rng, "orthogonal", [weak, normal(rng, 5, 9, 9)], 0.01)[0], "orthogonal"
+        ) == (9, 16)

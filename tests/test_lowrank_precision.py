@@ -141,3 +141,19 @@ def test_more_rank_never_makes_cur_much_worse(dtype, floor):
         a = a.astype(dtype)
         errors = [relative(rv.cur(a, rank).approximation, a) for rank in (6, 16)]
         assert errors[1] < min(2 * errors[0], floor)
+
+
+def test_pca_of_times_in_nanoseconds():
+    steps = np.random.default_rng(0).integers(-1000, 1000, (50, 3))
+    found = rv.pca(steps + 17 * 10**17, 3)
+    np.testing.assert_allclose(found.explained_variance, variances(steps), rtol=1e-12)
+    assert relative(found.scores @ found.components, steps - steps.mean(axis=0)) < 1e-8
+
+
+@pytest.mark.parametrize("scale", [1e-22, 1e20])
+def test_pca_refuses_variances_that_the_dtype_cannot_hold(scale):
+    x = np.random.default_rng(0).normal(size=(50, 3))
+    with pytest.raises(ValueError, match="cannot hold the variance"):
+        rv.pca(np.float32(x * scale), 3)
+    loadings = np.asarray(rv.pca(np.float32(x * scale), 3, check=False).loadings, float) / scale
+    assert relative(loadings @ loadings.T, np.cov(x.T)) < 1e-5

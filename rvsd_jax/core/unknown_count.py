@@ -35,15 +35,13 @@ def doubt_of(result: Any) -> str | None:
     """Why a search's result is not ok, if the search is to blame."""
     if result.levels is None or result.status not in (Status.TOO_NOISY, Status.NOT_CONVERGED):
         return None
+    converged, left = result.status == Status.TOO_NOISY, float(result.next_residual)
+    cause = "the noise is too heavy" if converged else "its iteration did not converge"
+    if np.isfinite(left):
+        cause += f", and the best further split leaves {left:.2g} off its blocks"
     return (
-        f"the search did not settle on {len(result.classes)} block(s): "
-        + (
-            "its iteration did not converge"
-            if result.status == Status.NOT_CONVERGED
-            else "the noise is too heavy"
-        )
-        + f", and the best further split leaves {result.next_residual:.2g} off its blocks; give "
-        "the number or the sizes of the blocks, a tol, or more operators"
+        f"the search did not settle on {len(result.classes)} block(s): {cause}; give the number "
+        "or the sizes of the blocks, a tol, or more operators"
     )
 
 

@@ -68,7 +68,7 @@ def _candidate(
     quiet = noise.typical * operators.shape[1] * CLEAR**2 < rms(operators)
     # One element can be so ill conditioned that noise parts its repeated eigenvalues.
     draws = range(1 if kind == "orthogonal" else 3)
-    if quiet and all(rules_out_quiet_splits(strong, kind, rng) for _ in draws):
+    if quiet and all(rules_out_quiet_splits(strong, kind, noise.typical, rng) for _ in draws):
         return _Candidate()
     independent = principal(operators, floor)
     view = View(Frame.of(independent), Problem(independent, kind), floor)
@@ -261,7 +261,9 @@ def climb(views: Sequence[View], tol: float | None, rng: np.random.Generator) ->
             continue
         real = climber.further() if tol is None else []
         worst = max(climber.noise.typical, climber.worst, uneven_noise(climber.fit))
-        if real and real[0][2].noise <= CLEAR**0.5 * worst:
+        # Real data hold weak couplings at every strength, so only light noise may be very uneven.
+        light = LIGHT * rms(first.view.problem.operators)
+        if real and real[0][2].noise <= np.clip(light, UNEVEN**2 * worst, CLEAR**0.5 * worst):
             climber.accept({real[0][0]: real[0][1]})
             continue
         if not rungs and not exact:  # Only the finished split need be convincing.
@@ -270,9 +272,7 @@ def climb(views: Sequence[View], tol: float | None, rng: np.random.Generator) ->
             if not final.convincing:
                 return [one_block._replace(decided=not final.plausible)]
         rungs.append(climber.rung())
-        # Under a clear level, real data hold endless weak structure. Only the lightest is listed.
-        light = LIGHT * rms(first.view.problem.operators)
-        if not real or real[0][2].noise > max(light, CLEAR * worst):
+        if not real or real[0][2].noise > light:
             return rungs
         climber.previous = climber.fit
         climber.accept({real[0][0]: real[0][1]})

@@ -196,12 +196,17 @@ def is_tightly_coupled(values: np.ndarray, couplings: np.ndarray, bound: float =
     return scipy.linalg.get_lapack_funcs("potrf", (shifted,))(shifted, overwrite_a=True)[1] == 0
 
 
-def rules_out_quiet_splits(operators: np.ndarray, kind: Kind, rng: np.random.Generator) -> bool:
+def rules_out_quiet_splits(
+    operators: np.ndarray, kind: Kind, noise: float, rng: np.random.Generator
+) -> bool:
     """:func:`is_tightly_coupled` for square operators."""
     if operators.shape[1] != operators.shape[2]:
         return False
     try:
         element, to_v = generic_element(operators, kind, rng)
+        # Rectangular blocks can make a pencil singular, and then noise sets its eigenvalues.
+        if to_v is not None and CLEAR * noise * np.linalg.norm(np.linalg.inv(to_v)) > 1:
+            return False
         values, basis = (np.linalg.eigh if kind == "orthogonal" else np.linalg.eig)(element)
         image = traceless(_combination(operators, kind, rng)[None], kind)[0] @ basis
         if kind == "orthogonal":

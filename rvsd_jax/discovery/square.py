@@ -73,4 +73,4 @@ def search_square(
             return Findings(
                 found.split, found.classes, noise, (level(found.split, noise),)
             ), residual
-    return search(matrices.dense(), kind, rng, tol=tol, precision=precision), None
+    return search(matrices.dense(), kind, rng, tol=tol, precision=precision, weigh=True), None

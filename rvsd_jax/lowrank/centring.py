@@ -41,6 +41,18 @@ def _split(row: np.ndarray, dtype: np.dtype) -> Mean:
     return Mean(first, (row - first).astype(dtype))
 
 
+def _is_long_integer(x: np.ndarray) -> bool:
+    return x.dtype.kind in "iu" and x.dtype.itemsize == 8
+
+
+def _difference(rows: np.ndarray, origin: np.ndarray) -> np.ndarray:
+    """Integers above 2⁵³, such as times in nanoseconds, are subtracted in two exact halves."""
+    if not _is_long_integer(rows):
+        return rows - origin
+    low = rows % 2**32
+    return (rows - low - origin) + low
+
+
 @dataclass(frozen=True)
 class HostRows:
     """(data − origin) · basis, in double precision, and rounded only as each slice is read."""
@@ -60,7 +72,7 @@ class HostRows:
 
     def __getitem__(self, rows: slice) -> np.ndarray:
         part = as_numbers(self.data[rows], "x")
-        part = part if self.origin is None else part - self.origin
+        part = part if self.origin is None else _difference(part, self.origin)
         return rounded(part if self.basis is None else part @ self.basis, "x")
 
     def sample(self) -> np.ndarray:
@@ -89,7 +101,7 @@ def as_rows(x: Any) -> Any:
 
 
 def _would_round(x: np.ndarray) -> bool:
-    return not np.can_cast(x.dtype, working_dtype(x.dtype))
+    return _is_long_integer(x) or not np.can_cast(x.dtype, working_dtype(x.dtype))
 
 
 def _shift_full_columns(x: Any, origin: np.ndarray | None = None) -> tuple[Any, np.ndarray]:
@@ -132,7 +144,8 @@ def subtract(x: Any, mean: Mean) -> tuple[Any, Mean]:
         return HostRows(x), mean
     whole = double_precision(mean.rounded) + double_precision(mean.remainder)
     if dense:
-        return HostRows(x, whole), _split(0 * whole, mean.rounded.dtype)
+        rest = (double_precision(mean.rounded) - whole) + double_precision(mean.remainder)
+        return HostRows(x, whole), _split(rest, mean.rounded.dtype)
     dtype = np.result_type(working_dtype(x.dtype), mean.rounded.dtype)
     x, origin = _shift_full_columns(x, whole)
     x.data = rounded(x.data, "x").astype(dtype)

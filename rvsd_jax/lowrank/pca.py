@@ -68,7 +68,7 @@ class PCA:
     @maskable
     def loadings(self) -> Array:
         """The axes as columns, each scaled by its standard deviation."""
-        return self.components.mT * safe_sqrt(self.explained_variance)[..., None, :]
+        return self.components.mT * self._deviations[..., None, :]
 
     @entry_point
     @maskable
@@ -126,6 +126,16 @@ class _Fit(NamedTuple):
     scale: Array
     mean: Mean
     residual: Array | float
+
+
+def _require_range(result: PCA) -> None:
+    """Data that the dtype holds may have squares that it does not."""
+    largest, limits = np.asarray(result._deviations)[0], np.finfo(result._deviations.dtype)
+    if 0 < largest < limits.tiny**0.5 or limits.max**0.5 < largest < np.inf:
+        raise ValueError(
+            f"{limits.dtype} cannot hold the variance of x, whose standard deviation is "
+            f"{largest:.1e}; rescale the data, or pass check=False for the components alone"
+        )
 
 
 @partial(jax.jit, static_argnums=2)
@@ -263,4 +273,6 @@ def pca(
                     f"{rank} components; standardise them, or ask for fewer"
                 )
     result = _result(fit, origin, count, float(tol))
+    if check and not is_traced(result):
+        _require_range(result)
     return replace(svd.within_tolerance(result, tol) if check else result, data=x)

@@ -32,7 +32,7 @@ def outcome(problem: Problem) -> str:
     return "right" if min(shares) > 0.8 else "wrong but ok"
 
 
-def families(seed: int = 0) -> None:
+def families(seed: int = 1) -> None:
     header("Every kind and disguise, at κ = 8 and noise 0, 1e-7 and 1e-4", "family", *OUTCOMES)
     rng = np.random.default_rng(seed)
     for family, kinds in FAMILIES.items():
@@ -43,7 +43,7 @@ def families(seed: int = 0) -> None:
         row(family.__name__.replace("_", " "), *(counts[x] for x in OUTCOMES))
 
 
-def noise(trials: int = 200) -> None:
+def noise(trials: int = 100) -> None:
     levels = 0.01, 0.05, 0.1
     header(f"Right / refused / wrong but ok in {trials} trials", "blocks", *map(str, levels))
     rng = np.random.default_rng(1)

@@ -281,3 +281,12 @@ def test_real_couplings_above_the_noise_are_not_cut():
         assert sizes(
             hidden(rng, "orthogonal", [weak, normal(rng, 5, 9, 9)], 0.01)[0], "orthogonal"
         ) == (9, 16)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_ill_conditioning_is_no_structure(kind):
+    rng = np.random.default_rng(0)
+    for _ in range(3):
+        b = conditioned(rng, 7, 100) @ normal(rng, 5, 7, 7) @ conditioned(rng, 7, 100)
+        out = search(b, kind, check=False)
+        assert len(out.sizes) == 1 or not out.ok

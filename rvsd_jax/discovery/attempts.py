@@ -10,7 +10,7 @@ from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
 from rvsd_jax.discovery.frames import Frame, principal
 from rvsd_jax.discovery.proposals import Proposer
 from rvsd_jax.discovery.split import Split, rms
-from rvsd_jax.discovery.thresholds import CHANCE, CLEAR, LARGEST_NOISE, LIGHT
+from rvsd_jax.discovery.thresholds import CHANCE, CLEAR, LARGEST_NOISE, LIGHT, UNEVEN
 from rvsd_jax.discovery.verdict import chance_ratio, evidence, is_collapsed, is_even, is_two_sided
 
 
@@ -93,11 +93,16 @@ def _weakest_cuts(fit: Fit, noise: Noise) -> Fit:
 
 def _attempt(view: View, start: Split, noise: Noise, hopeful: bool) -> Attempt | None:
     try:
-        fit = evaluate(view.problem, start)
+        rough = fit = evaluate(view.problem, start)
         if hopeful:
             fit = _weakest_cuts(polish(fit, view.floor / CLEAR), noise)
         if is_collapsed(fit, noise.typical):
-            return None
+            # Copies of a block drift together, but gain no more by it than noise gives.
+            if rough.noise > min(UNEVEN**2 * fit.noise, noise.typical * UNEVEN**2) or is_collapsed(
+                rough, noise.typical
+            ):
+                return None
+            fit = rough
     except np.linalg.LinAlgError:  # So collapsed that its bases are singular.
         return None
     like_noise = is_two_sided(fit) and (is_even(fit) or not view.even)
@@ -115,8 +120,11 @@ def best_split(
     base, best, settled = views[0], None, True
     rotation = base.problem.kind == "orthogonal"
     one_angle = rotation and base.problem.pairs.dim_u == 2  # One optimum.
-    light = rotation and 0 < noise.size < LIGHT * rms(base.problem.operators)
-    reach = LARGEST_NOISE / 2 if light else 2 * LARGEST_NOISE
+    # Inside a level of light noise, a split that leaves far more may be a real coupling.
+    level = noise.size / rms(base.problem.operators)
+    light = noise.size > noise.floor and level < LIGHT
+    enough = max(LIGHT / UNEVEN, UNEVEN**2 * level) if light else 1 / CLEAR
+    reach = LARGEST_NOISE / 2 if light and rotation else 2 * LARGEST_NOISE
     for source in (view for view in views if view is base or view.even):
         operators = above_noise(source.problem.operators, noise)
         proposer = Proposer(operators, base.problem.kind, noise.typical, rng)
@@ -137,7 +145,7 @@ def best_split(
                 best = attempt if best is None or attempt.evidence > best.evidence else best
             # Any cut through a weak block leaves little, but not in the frame that made it strong.
             clear = start.noise**2 < 1 / CLEAR
-            if clear and best is not None and best.convincing and best.contrast < 1 / CLEAR:
+            if clear and best is not None and best.convincing and best.contrast < enough:
                 return best, True
             if best is not None and one_angle:
                 return best, True

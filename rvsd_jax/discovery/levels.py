@@ -260,10 +260,12 @@ def climb(views: Sequence[View], tol: float | None, rng: np.random.Generator) ->
                 return rungs
             continue
         real = climber.further() if tol is None else []
-        worst = max(climber.noise.typical, climber.worst, uneven_noise(climber.fit))
-        # Real data hold weak couplings at every strength, so only light noise may be very uneven.
+        uneven = uneven_noise(climber.fit)
+        worst = max(climber.noise.typical, climber.worst, uneven)
+        # Real data hold weak couplings at every strength, so heavy white noise gets less leeway.
         light = LIGHT * rms(first.view.problem.operators)
-        if real and real[0][2].noise <= np.clip(light, UNEVEN**2 * worst, CLEAR**0.5 * worst):
+        leeway = np.clip(np.inf if uneven else light / worst, UNEVEN**2, CLEAR**0.5)
+        if real and real[0][2].noise <= leeway * worst:
             climber.accept({real[0][0]: real[0][1]})
             continue
         if not rungs and not exact:  # Only the finished split need be convincing.

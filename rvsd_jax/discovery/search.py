@@ -31,7 +31,7 @@ class _Outcome(NamedTuple):
     def chosen(self) -> Rung:
         """The finest level, unless another has a clear and wider gap above its noise."""
         gaps = [min(x.next_noise, 1) / x.noise.typical for x in self.rungs]
-        return self.rungs[int(np.argmax(gaps)) if max(gaps) > CLEAR else -1]
+        return self.rungs[int(np.argmax(gaps)) if max(gaps) > CLEAR * UNEVEN**2 else -1]
 
     @property
     def splits(self) -> bool:

@@ -5,7 +5,7 @@ import scipy.linalg
 import scipy.special
 
 from rvsd_jax.discovery.fit import Fit, Problem
-from rvsd_jax.discovery.frames import log_determinant, norms
+from rvsd_jax.discovery.frames import norms
 from rvsd_jax.discovery.split import (
     KEEPS_ADJOINTS,
     KEEPS_IDENTITY,
@@ -73,10 +73,10 @@ def _unstructured(operators: np.ndarray, kind: Kind) -> float:
             break
         operators = operators - offsets[:, None, None] * np.eye(len(identity))
         variance, (on_u, on_v) = _whitening(operators, ROUNDING)
-        # Whitening a similarity leaves the identity well conditioned. If it does not, the offsets
-        # have made a kernel out of a block of size 1, and that is structure.
-        identity = dagger(on_v) @ on_u
-        if rms(identity) ** 2 * len(identity) < CLEAR * np.exp(2 * log_determinant(identity)):
+        # Offsets can also make a kernel out of a block of size 1. That is structure, and unlike
+        # ill conditioning it leaves a cliff in the whitened identity's singular values.
+        values = np.linalg.svd(dagger(on_v) @ on_u, compute_uv=False)
+        if np.all(values[:-1] < CLEAR**2 * values[1:]):
             best = min(best, variance)
     return best
 

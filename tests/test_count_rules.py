@@ -290,3 +290,13 @@ def test_ill_conditioning_is_no_structure(kind):
         b = conditioned(rng, 7, 100) @ normal(rng, 5, 7, 7) @ conditioned(rng, 7, 100)
         out = search(b, kind, check=False)
         assert len(out.sizes) == 1 or not out.ok
+
+
+def test_a_block_a_little_above_heavy_noise_is_not_cut_into_zeros():
+    rng = np.random.default_rng(0)
+    for _ in range(6):
+        weak, *strong = gaussian(rng)
+        out = search(
+            hidden(rng, "equivalence", [0.15 * weak, *strong], 0.05)[0], "equivalence", check=False
+        )
+        assert not out.ok or out.sizes[:, 0].tolist() == [2, 3, 4]

@@ -12,8 +12,8 @@ from rvsd_jax.discovery.frames import norms, traceless
 from rvsd_jax.discovery.kernels import directions, set_aside
 from rvsd_jax.discovery.levels import Rung, block_operators, climb
 from rvsd_jax.discovery.precision import DOUBLE, Precision, is_short
-from rvsd_jax.discovery.split import KEEPS_IDENTITY, Kind, Split
-from rvsd_jax.discovery.thresholds import CLEAR, MOST_OPERATORS, UNEVEN
+from rvsd_jax.discovery.split import KEEPS_IDENTITY, Kind, Split, rms
+from rvsd_jax.discovery.thresholds import CLEAR, LIGHT, MOST_OPERATORS, UNEVEN
 from rvsd_jax.discovery.verdict import is_blurred, predicted_error, uneven_noise
 from rvsd_jax.discovery.views import Scaled, views
 
@@ -72,7 +72,8 @@ def _climb_all(
         sides = sides if frame is scaled else directions(frame.operators, kind)
         sizes = np.sort(np.append(*(x.sizes[x.sizes > floor * UNEVEN] for x in sides)))
         k = np.argmax(sizes[1:] / sizes[:-1]) if len(sizes) > 1 else None
-        if k is None or sizes[k + 1] < UNEVEN**2 * sizes[k]:
+        # Across a narrower gap, it may as well be the weak direction of an ill-conditioned block.
+        if k is None or sizes[k + 1] < CLEAR**0.5 * sizes[k]:
             continue
         if whole.splits and sizes[k] > CLEAR * whole.chosen.noise.size:
             continue
@@ -95,12 +96,18 @@ def _plain_noise(outcome: _Outcome, rung: Rung) -> float:
     return Fit(outcome.base.problem, split, least_squares=False).noise
 
 
+def _is_empty(rung: Rung, j: int) -> bool:
+    """Whether block j holds only noise. Heavy noise comes near real blocks, so it gets no slack."""
+    block, noise = block_operators(rung.fit, j), rung.noise
+    light = noise.size < LIGHT * rms(rung.fit.problem.operators)
+    quiet = light or rms(block) <= noise.limit(block.size) / UNEVEN
+    return quiet and not len(above_noise(block, noise))
+
+
 def _with_dust_cut(rung: Rung) -> tuple[Fit, np.ndarray]:
     """Cut multiples of the identity into 1×1 blocks, where the kind allows; else mark the zeros."""
     fit, split = rung.fit, rung.fit.split
-    empty = np.array(
-        [not len(above_noise(block_operators(fit, j), rung.noise)) for j in range(split.count)]
-    )
+    empty = np.array([_is_empty(rung, j) for j in range(split.count)])
     if fit.problem.kind not in KEEPS_IDENTITY:
         return fit, empty
     dust = {

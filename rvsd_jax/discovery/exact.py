@@ -61,7 +61,7 @@ def _eigenspaces(matrices: MatrixSet, rng: np.random.Generator) -> tuple[np.ndar
             values, rotation = np.linalg.eigh(local)
             basis[:, span] = basis[:, span] @ rotation
             starts[span.start + 1 : span.stop] = np.diff(values) > max(
-                _DISTINCT, np.ptp(values) / CLEAR**3
+                _COUPLED, np.ptp(values) / CLEAR**3
             )
         labels, before = np.cumsum(starts) - 1, labels[-1]
         if labels[-1] == before:

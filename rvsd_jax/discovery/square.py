@@ -10,7 +10,7 @@ from rvsd_jax.discovery.matrix_set import MatrixSet
 from rvsd_jax.discovery.precision import Precision, stored_precision
 from rvsd_jax.discovery.search import search
 from rvsd_jax.discovery.split import Kind, Split
-from rvsd_jax.discovery.thresholds import CLEAR, DENSE, ROUNDING
+from rvsd_jax.discovery.thresholds import CLEAR, DENSE, ELEMENTS, ROUNDING
 from rvsd_jax.linalg.arrays import dagger
 
 _EXACT = ROUNDING * CLEAR**2
@@ -43,8 +43,11 @@ def _shortcut(
     matrices: MatrixSet, exact: bool, precision: Precision, rng: np.random.Generator
 ) -> tuple[Exact, float] | None:
     """Blocks from one eigendecomposition, if they are the only answer or the one asked for."""
-    graph = Graph.of(matrices, rng)
-    quick = _verified(matrices, graph, exact, precision, rng)
+    # In a large network, an unlucky element hardly tells some vertices apart.
+    for _ in range(ELEMENTS // 2 if exact else 1):
+        graph = Graph.of(matrices, rng)
+        if quick := _verified(matrices, graph, exact, precision, rng):
+            break
     if quick is None and not exact and matrices.n**2 > DENSE:
         quick = lightly_noisy_blocks(matrices, graph, rng)
     if quick and not exact and any(_splits_again(matrices, x, rng) for x in quick[0].loose):

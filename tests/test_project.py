@@ -18,9 +18,11 @@ LAYERS = [
     "applications",
     "theory",
     "core",
+    "solvers",
     "discovery",
     "lowrank",
     "linalg",
+    "backend",
 ]
 
 

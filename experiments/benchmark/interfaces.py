@@ -55,7 +55,7 @@ def measure(case: Case) -> list[Any]:
     batch, traced = jnp.stack([x] * size), case.traced or case.function
 
     found = jax.block_until_ready(case.function(case.data))
-    times = [seconds(case.function, case.data, budget=_BUDGET)]
+    times = [best_threads(case.function, case.data, budget=_BUDGET)]
     errors = [case.error(found), case.peer_error(peer(case.data)) if case.peer_error else "", ""]
     programs = [compiled(traced, x), compiled(jax.vmap(traced), batch)]
     times.append(seconds(programs[0].call, x, budget=_BUDGET))

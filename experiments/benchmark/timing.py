@@ -28,10 +28,10 @@ def seconds(function: Callable[..., Any], *args: Any, budget: float = 1.5) -> fl
 
 
 def best_threads(function: Callable[..., Any], *args: Any, budget: float = 1.5) -> float:
-    """The time of a NumPy or SciPy peer on one BLAS thread or on all, whichever is better."""
+    """The time of a call on one BLAS thread or on all, whichever is better."""
     with threadpool_limits(1):
         alone = seconds(function, *args, budget=budget)
-    # A peer this slow is not run twice.
+    # A call this slow is not run twice.
     return alone if alone > 30 else min(alone, seconds(function, *args, budget=budget))
 
 
@@ -127,7 +127,7 @@ def compare(
         start = time.perf_counter()
         found = jax.block_until_ready(ours(data))
         first = time.perf_counter() - start
-    mine, answers = seconds(ours, data), deque(maxlen=1)
+    mine, answers = best_threads(ours, data), deque(maxlen=1)
     theirs = best_threads(lambda: answers.append(peer(data)))
     errors = error(found), (peer_error or error)(answers[0])
     row(task, 1e3 * mine, peer_name, 1e3 * theirs, theirs / mine, *errors, first, memory[0])

@@ -11,9 +11,10 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
+from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core.options import SMALL, Method, check_tol
+from rvsd_jax.core.options import Method, check_tol
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import DecompositionError, Verdict, checked
 from rvsd_jax.core.status import Status
@@ -212,7 +213,7 @@ def _plain_with_sizes(
     def compiled() -> BlockDiagonalization:
         return _with_sizes(jnp.asarray(matrices.normalized(), dtype), kind, sizes, key)
 
-    if matrices.n <= SMALL and compiled().ok:
+    if matrices.n <= DENSE_UP_TO and compiled().ok:
         return compiled(), ""
     found = _searched(matrices, dtype, kind, tol, key)
     for level in found.levels or ():

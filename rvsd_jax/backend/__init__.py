@@ -1,1 +1,1 @@
-"""What the numerical code must not have to know: meshes, settings and limits of the process."""
+"""What the numerical code must not have to know: the processor, meshes, and process limits."""

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from rvsd_jax.backend import cpu
+from rvsd_jax.backend.threads import serial_blas
 from rvsd_jax.cli import levels, writing
 from rvsd_jax.cli.cache import remembered
 from rvsd_jax.cli.reading import ArrayFile, read_operators
@@ -38,7 +40,9 @@ def _decompose(args: argparse.Namespace, *given: Any) -> tuple[Decomposition, li
 
     def solve(count: int | None, *arrays: Any) -> Decomposition:
         seed = np.uint32(args.seed)
-        fields, errors = remembered(_solve, options | {"num_blocks": count}, *arrays, seed)
+        with serial_blas(cpu.DENSE_UP_TO < arrays[0].shape[-1] < cpu.THREADED_BLAS_FROM):
+            found = remembered(_solve, options | {"num_blocks": count}, *arrays, seed)
+            fields, errors = jax.block_until_ready(found)
         solved.append((Decomposition(num_blocks=len(errors), dims=args.dims, **fields), errors))
         return solved[-1][0]
 

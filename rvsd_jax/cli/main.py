@@ -10,6 +10,9 @@ from pathlib import Path
 
 from rvsd_jax.cli.arguments import parser
 
+# These commands mix small factorisations with large products.
+_SERIAL_BLAS = ("cluster", "cp", "cur", "mixture", "pca")
+
 
 def configure_jax(args: argparse.Namespace) -> None:
     """Switch on float64, and the compilation cache unless the user has chosen a place for it."""
@@ -40,11 +43,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     configure_jax(args)
     command = import_module(f"rvsd_jax.cli.{args.command}")
     from rvsd_jax.backend.entry import standard_promotion
+    from rvsd_jax.backend.threads import serial_blas
 
     gc.freeze()
     gc.enable()
     try:
-        standard_promotion(command.run)(args)
+        with serial_blas(args.command in _SERIAL_BLAS):
+            standard_promotion(command.run)(args)
     except (RuntimeError, ValueError, OSError, MemoryError) as error:
         print(f"rvsd {args.command}: {' '.join(str(error).split())}", file=sys.stderr)
         return 1 if isinstance(error, RuntimeError) else 2

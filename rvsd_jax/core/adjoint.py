@@ -11,9 +11,10 @@ from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core import whitening
 from rvsd_jax.core.options import check_operators
-from rvsd_jax.core.whitening import Frame, premultiply, sum_inner, sum_outer, times, to_stack
+from rvsd_jax.core.whitening import Frame
 from rvsd_jax.linalg.arrays import einsum
 from rvsd_jax.linalg.limits import require_memory
+from rvsd_jax.linalg.stacks import premultiply, sum_inner, sum_outer, times, to_stack
 
 
 @jax.tree_util.register_dataclass

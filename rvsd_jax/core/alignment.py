@@ -12,13 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rvsd_jax.core.adjoint import AdjointOperator
-from rvsd_jax.core.coupling import Coupling, QuickCoupling, couple, eliminate, substitute
 from rvsd_jax.core.eigen_split import Split, arrange, lift
 from rvsd_jax.core.element import image_clusters, rough_clusters
-from rvsd_jax.core.options import Sizes
 from rvsd_jax.core.status import Margins
-from rvsd_jax.core.tiles import make_tiling
-from rvsd_jax.core.whitening import balance, on_blocks, project, sum_inner, sum_outer, tall, times
+from rvsd_jax.core.whitening import balance
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import (
     abs2,
@@ -32,7 +29,11 @@ from rvsd_jax.linalg.arrays import (
 )
 from rvsd_jax.linalg.factors import inverse, off_label, orient, orthonormalize
 from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
-from rvsd_jax.linalg.minimize import Minimum, as_minimizer, descend
+from rvsd_jax.linalg.minimize import Minimum, as_minimizer, levenberg_marquardt
+from rvsd_jax.linalg.shapes import Sizes
+from rvsd_jax.linalg.stacks import on_blocks, project, sum_inner, sum_outer, tall, times
+from rvsd_jax.solvers.coupling import Coupling, QuickCoupling, couple, eliminate, substitute
+from rvsd_jax.solvers.tiles import make_tiling
 
 _STEPS = 10
 _ROUNDS = 8
@@ -65,7 +66,7 @@ class OffBlock:
     def zero_step(self, point: Bases) -> Bases:
         return jnp.zeros_like(point[0]), jnp.zeros_like(point[1])
 
-    def move(self, point: Bases, step: Bases) -> Bases:
+    def retract(self, point: Bases, step: Bases) -> Bases:
         (basis, dual), (x, y) = point, self.across(step)
         moved = basis + matmul(basis, x), dual - matmul(dual, dagger(y))
         # One Newton–Schulz step: what it leaves is of second order in the step.
@@ -76,15 +77,15 @@ class OffBlock:
         )
         return on_u, on_v
 
-    def settle(self, point: Bases) -> Bases:
+    def renormalize(self, point: Bases) -> Bases:
         basis, dual = point
         return orthonormalize(basis, self.u_labels).basis, orthonormalize(dual, self.v_labels).basis
 
-    def slope(self, point: Bases) -> tuple[Array, Bases]:
+    def loss_and_gradient(self, point: Bases) -> tuple[Array, Bases]:
         full = _transform(self.stack, point)
         outside = full - on_blocks(full, self.u_labels, self.v_labels)
         x, y = sum_inner(full, outside), sum_outer(outside, full)
-        # The diagonal blocks of x and y act through the orthonormalisation in ``move``.
+        # The diagonal blocks of x and y act through the orthonormalisation in ``retract``.
         (x_across, y_across), (u_gram, v_gram) = self.across((x, y)), (cross(b, b) for b in point)
         x, y = self.across((x - matmul(u_gram, x - x_across), matmul(y - y_across, v_gram) - y))
         return inner(outside, outside) / (2 * len(full)), (x / len(full), y / len(full))
@@ -170,7 +171,12 @@ def _align(
         point = state[0].point
         exact = couple(on_blocks(_transform(stack, point), u_labels, v_labels))
         gap = block_gap(QuickCoupling.of(exact, tiling), members)
-        return descend(problem(exact, gap), point, _STEPS, precision), exact, gap, state[3] + 1
+        return (
+            levenberg_marquardt(problem(exact, gap), point, _STEPS, precision),
+            exact,
+            gap,
+            state[3] + 1,
+        )
 
     def again(state: _Round) -> Array:
         found, _, gap, number = state

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.core.whitening import project, times
 from rvsd_jax.linalg.arrays import matmul
+from rvsd_jax.linalg.stacks import project, times
 from rvsd_jax.lowrank.dense import dominant_basis
 
 

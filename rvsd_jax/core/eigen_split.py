@@ -10,11 +10,12 @@ from jax import Array, lax
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.null_space import NullSpace
-from rvsd_jax.core.options import Dims, Sizes, block_sizes, size_labels
+from rvsd_jax.core.options import Dims, block_sizes
 from rvsd_jax.core.whitening import Frame
 from rvsd_jax.linalg.arrays import as_key, einsum, matmul, probe
 from rvsd_jax.linalg.factors import orthonormalize, simple_eigenvectors
 from rvsd_jax.linalg.invariant import dominant_projector
+from rvsd_jax.linalg.shapes import Sizes, size_labels
 
 _SQUARINGS = 3
 

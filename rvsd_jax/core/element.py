@@ -11,13 +11,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rvsd_jax.core.eigen_split import standard_normal
-from rvsd_jax.core.normal_form import ReducedForm
-from rvsd_jax.core.whitening import sum_outer, times, whiten_v
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, eye_like, inner, matmul, select, single_precision
 from rvsd_jax.linalg.batching import anywhere
 from rvsd_jax.linalg.factors import eigenbasis
 from rvsd_jax.linalg.krylov import Filtered, filter_null
+from rvsd_jax.linalg.stacks import sum_outer, times, whiten_v
+from rvsd_jax.solvers.normal_form import ReducedForm
 
 _MAX_PASSES = 7
 _ROUGH_PASSES = 3  # Later passes are for tiny gaps, which need the working precision.

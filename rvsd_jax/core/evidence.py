@@ -11,12 +11,12 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from rvsd_jax.core.block_model import BlockModel, Factors
-from rvsd_jax.core.whitening import premultiply, sum_inner, sum_outer, whiten_u, whiten_v
 from rvsd_jax.discovery.thresholds import BASIS_COST, CHANCE, DENSE
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, epsilon, eye_like, inner, matmul
 from rvsd_jax.linalg.factors import on_label, orthonormalize
+from rvsd_jax.linalg.stacks import premultiply, sum_inner, sum_outer, whiten_u, whiten_v
+from rvsd_jax.solvers.variable_projection import BlockModel, Factors
 
 _CONCENTRATED = 1.7
 

@@ -9,10 +9,7 @@ from jax import Array, lax
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core import dense_solver, iterative_solver
 from rvsd_jax.core.adjoint import AdjointOperator
-from rvsd_jax.core.inverses import factored
-from rvsd_jax.core.normal_form import FullForm, Lowest, NormalForm, ReducedForm, apply_columns
 from rvsd_jax.core.options import Solver, choose_solver
 from rvsd_jax.core.whitening import Frame, balance
 from rvsd_jax.linalg.arrays import cross, matmul
@@ -21,6 +18,9 @@ from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import orthonormalize
 from rvsd_jax.linalg.implicit import as_root, solve_to_rounding
 from rvsd_jax.linalg.invariant import invariant_equation
+from rvsd_jax.solvers import inverse_iteration, lobpcg
+from rvsd_jax.solvers.normal_form import FullForm, Lowest, NormalForm, ReducedForm, apply_columns
+from rvsd_jax.solvers.preconditioners import factored
 
 
 @jax.tree_util.register_dataclass
@@ -74,7 +74,7 @@ def null_space(operator: AdjointOperator, num_blocks: int, *, solver: Solver = "
         one = jnp.ones((), stack.real.dtype)
         found = Lowest(jnp.ones_like(identity)[:, None], 0 * one, one, jnp.asarray(True))
     else:
-        found = (dense_solver if dense else iterative_solver).lowest(fixed, num_blocks)
+        found = (inverse_iteration if dense else lobpcg).lowest(fixed, num_blocks)
 
     start = found.vectors
     vectors = as_root(
@@ -98,7 +98,7 @@ def null_space(operator: AdjointOperator, num_blocks: int, *, solver: Solver = "
 
 def _sylvester(dense: bool, form: NormalForm, basis: Array, b: Array) -> Array:
     """Solve H x − x (basisᴴ H basis) = b across the gap, and x = b along the basis."""
-    precondition = factored(form) if dense else iterative_solver.preconditioner(form)
+    precondition = factored(form) if dense else lobpcg.preconditioner(form)
     ritz = cross(basis, apply_columns(form, basis)[0])
 
     def across(x: Array) -> Array:
@@ -108,10 +108,10 @@ def _sylvester(dense: bool, form: NormalForm, basis: Array, b: Array) -> Array:
         lambda x: across(apply_columns(form, x)[0] - matmul(x, ritz)),
         across(across(b)),
         lambda r: across(precondition(across(r))),
-        iterative_solver.MAX_STEPS,
+        lobpcg.MAX_STEPS,
     )
     return x + b - across(b)
 
 
-_dense_sylvester = chunked(partial(_sylvester, True), dense_solver.chunk_size)
+_dense_sylvester = chunked(partial(_sylvester, True), inverse_iteration.chunk_size)
 _iterative_sylvester = partial(_sylvester, False)

@@ -6,17 +6,15 @@ from typing import Any, Literal
 import numpy as np
 from jax import Array
 
+from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.inputs import as_inexact
 from rvsd_jax.linalg.limits import require_memory
+from rvsd_jax.linalg.shapes import Sizes
 
 Method = Literal["published", "spectral", "refined"]
 Solver = Literal["auto", "dense", "iterative"]
 Dims = Sequence[int | Sequence[int]]
-Sizes = tuple[tuple[int, int], ...]
-
-SMALL = 32
-"""Up to this dim U, the whole adjoint algebra is cheap to compute, and by factorising."""
 
 
 def check_operators(operators: Any) -> Array:
@@ -63,18 +61,11 @@ def block_sizes(dims: Dims) -> Sizes:
     return tuple(sizes)
 
 
-def size_labels(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
-    """The block number of each column of the bases of U and of V."""
-    numbers = np.arange(len(sizes), dtype=np.int32)
-    dims_u, dims_v = zip(*sizes, strict=True)
-    return np.repeat(numbers, dims_u), np.repeat(numbers, dims_v)
-
-
 def choose_solver(solver: Solver, shape: tuple[int, ...], dtype: Any, vectors: int) -> Solver:
     """Resolve "auto", and refuse a solver whose ``vectors`` null vectors cannot fit in memory."""
     check_choice("solver", solver, Solver)
     dim_u = shape[2]
-    if solver == "dense" or (solver == "auto" and dim_u <= SMALL):
+    if solver == "dense" or (solver == "auto" and dim_u <= DENSE_UP_TO):
         advice = 'use solver="iterative"'
         require_memory(3 * dim_u**4, dtype, f"the dense solver at dim U = {dim_u}", advice)
         return "dense"

@@ -20,10 +20,7 @@ from rvsd_jax.core.report import Fit, read_blocks, report
 from rvsd_jax.core.result import Decomposition, DecompositionError, checked
 from rvsd_jax.core.status import Margins
 from rvsd_jax.core.unknown_count import discover, doubt_of
-from rvsd_jax.core.whitening import to_stack
-from rvsd_jax.linalg.threads import with_serial_blas
-
-_THREADED_FROM = 512  # Factorisations of this size gain from BLAS threads.
+from rvsd_jax.linalg.stacks import to_stack
 
 
 def split_algebra(
@@ -121,7 +118,5 @@ def decompose(
         raise ValueError("tol picks among the counts that the data support: give it or the count")
     else:
         plan, arrays = make_plan(operators, num_blocks, dims, domain, codomain, method, solver)
-        call = partial(run, plan)
-        mixed = plan.one_element and plan.dim_u < _THREADED_FROM
-        result = with_serial_blas(call, *arrays, key) if mixed else call(*arrays, key)
+        result = run(plan, *arrays, key)
     return checked(result) if check else result

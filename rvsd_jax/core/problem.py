@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.core import options
 from rvsd_jax.core.ambient import WHOLE, Span, restrict, span
-from rvsd_jax.core.options import Dims, Method, Sizes, Solver
-from rvsd_jax.core.whitening import tall, to_stack, wide
+from rvsd_jax.core.options import Dims, Method, Solver
 from rvsd_jax.linalg.arrays import dagger
 from rvsd_jax.linalg.checks import check_choice
 from rvsd_jax.linalg.inputs import as_inexact
+from rvsd_jax.linalg.shapes import Sizes
+from rvsd_jax.linalg.stacks import tall, to_stack, wide
 
 
 class Plan(NamedTuple):
@@ -100,7 +102,7 @@ def make_plan(
         )
     # One block is the whole space by any method, and whitening judges that best.
     method = "spectral" if count == 1 and (method == "published" or sizes is None) else method
-    large = method != "published" and dim_u > options.SMALL
+    large = method != "published" and dim_u > DENSE_UP_TO
     shape = (dim_v, m, dim_u)
     solver = options.choose_solver(solver, shape, operators.dtype, 1 if large else count)
     plan = Plan(count, sizes, dim_u, dim_v, method, solver, large and solver == "iterative")

@@ -8,25 +8,26 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend import cpu
 from rvsd_jax.core.adjoint import AdjointOperator
-from rvsd_jax.core.block_model import BlockModel, Factors
 from rvsd_jax.core.evidence import weigh_evidence
 from rvsd_jax.core.problem import Plan, Problem
 from rvsd_jax.core.report import TRUSTED, Fit
 from rvsd_jax.core.status import Margins
 from rvsd_jax.core.uncertainty import predicted_errors
-from rvsd_jax.core.whitening import on_blocks, premultiply, times, whiten_repeatedly
+from rvsd_jax.core.whitening import whiten_repeatedly
 from rvsd_jax.discovery.thresholds import CHANCE
 from rvsd_jax.linalg.arrays import as_key, cross, dagger, epsilon, inner, matmul, safe_sqrt, select
 from rvsd_jax.linalg.batching import anywhere, chunked
 from rvsd_jax.linalg.factors import left_inverse, on_label, orient
-from rvsd_jax.linalg.minimize import as_minimizer, descend
+from rvsd_jax.linalg.minimize import as_minimizer, levenberg_marquardt
+from rvsd_jax.linalg.stacks import on_blocks, premultiply, times
+from rvsd_jax.solvers.variable_projection import BlockModel, Factors
 
 Starter = Callable[[Plan, Problem, AdjointOperator, Array | None, Any], tuple[Fit, Margins]]
 
 _FIRST_STEPS = 300  # An ill-conditioned fit follows a long, curved valley.
 _RESTART_STEPS = 60
-_CACHE_ENTRIES = 2**13  # A chunk of a batch iterates until its slowest trial is done.
 _CERTAIN = 0.05
 _LARGEST_RESIDUAL = 0.2
 # Under heavy noise, each amount of whitening leads to its own start, and the sizes found scatter.
@@ -57,7 +58,7 @@ def _attempt(
     point = model.normalize(Factors(start.blocks, start.u_dual))
     restarts = len(_passes(plan)) > 1
     steps = jnp.where((number == 0) & restarts, _FIRST_STEPS, _RESTART_STEPS)
-    point, converged, loss, _ = descend(model, point, steps, plan.precision)
+    point, converged, loss, _ = levenberg_marquardt(model, point, steps, plan.precision)
     # Starts may differ in their block sizes: compare them by Akaike's criterion.
     entries = jnp.sum(start.v_labels[:, None] == start.u_labels[None, :], dtype=loss.dtype)
     score = jnp.log(loss + 1e4 * epsilon(loss) ** 2) + 4 * entries / (plan.dim_u * plan.dim_v)
@@ -130,7 +131,7 @@ def _search(
 @cache
 def _batched(find: Starter, plan: Plan) -> Any:
     return chunked(
-        partial(_search, find, plan), lambda problem, _: _CACHE_ENTRIES // problem.data.size
+        partial(_search, find, plan), lambda problem, _: cpu.FIT_CHUNK_ENTRIES // problem.data.size
     )
 
 

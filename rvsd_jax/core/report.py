@@ -10,9 +10,9 @@ from rvsd_jax.core.eigen_split import Split
 from rvsd_jax.core.problem import Plan, Problem
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.status import Margins, Status, first_failure
-from rvsd_jax.core.whitening import on_blocks, premultiply, times, to_stack
 from rvsd_jax.linalg.arrays import dagger, epsilon, inner, safe_sqrt
 from rvsd_jax.linalg.factors import inverse
+from rvsd_jax.linalg.stacks import on_blocks, premultiply, times, to_stack
 
 TRUSTED = 0.5
 """A result is ok only if its uncertainty is below this."""

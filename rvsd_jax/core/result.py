@@ -12,11 +12,11 @@ from jax import Array
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core.options import Sizes, size_labels
 from rvsd_jax.core.status import Status
 from rvsd_jax.discovery.findings import Level
 from rvsd_jax.linalg.arrays import is_traced, matmul, poisoned
 from rvsd_jax.linalg.factors import left_inverse
+from rvsd_jax.linalg.shapes import Sizes, size_labels
 
 Result = TypeVar("Result")
 

@@ -5,15 +5,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.backend.entry import entry_point
-from rvsd_jax.core.block_model import BlockModel, Factors
-from rvsd_jax.core.options import SMALL, check_operators
+from rvsd_jax.core.options import check_operators
 from rvsd_jax.core.result import Blocks, Decomposition
-from rvsd_jax.core.whitening import on_blocks, premultiply, times, to_stack
 from rvsd_jax.linalg.arrays import cross, dagger, epsilon, inner, matmul, probe, safe_sqrt
 from rvsd_jax.linalg.factors import left_inverse, on_label, orthonormalize
 from rvsd_jax.linalg.inputs import converts
 from rvsd_jax.linalg.spectra import largest_eigenvalues
+from rvsd_jax.linalg.stacks import on_blocks, premultiply, times, to_stack
+from rvsd_jax.solvers.variable_projection import BlockModel, Factors
 
 _RTOL = 3e-4
 _LEAK = 0.3
@@ -55,7 +56,7 @@ def predicted_errors(
     """
     data, dim_u = model.data, len(point.rows)
     # The larger the problem, the less its error varies from one sample to the next.
-    samples = min(samples, max(1, 4 * SMALL // dim_u))
+    samples = min(samples, max(1, 4 * DENSE_UP_TO // dim_u))
     noise = probe((samples, *data.shape), data.dtype, stream=3)
     if jnp.iscomplexobj(data):
         noise = (noise + 1j * probe(noise.shape, data.dtype, stream=4)) / 2**0.5

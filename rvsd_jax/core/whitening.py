@@ -5,68 +5,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.linalg.arrays import cross, dagger, matmul
-from rvsd_jax.linalg.factors import orthonormalize
-
-
-def to_stack(operators: Array) -> Array:
-    """Swap between (m, dim V, dim U) and the stack layout (dim V, m, dim U).
-
-    In a stack, a product on either side of all the operators is one matrix product.
-    """
-    return jnp.swapaxes(operators, -3, -2)
-
-
-def tall(stack: Array) -> Array:
-    """All the operators' rows, as one matrix with dim U columns."""
-    return stack.reshape(-1, stack.shape[-1])
-
-
-def wide(stack: Array) -> Array:
-    """The operators side by side, as one matrix with dim V rows."""
-    return stack.reshape(stack.shape[0], -1)
-
-
-def times(stack: Array, right: Array) -> Array:
-    """The stack of B_i · right."""
-    return matmul(tall(stack), right).reshape(*stack.shape[:2], -1)
-
-
-def premultiply(left: Array, stack: Array) -> Array:
-    """The stack of left · B_i."""
-    return matmul(left, wide(stack)).reshape(-1, *stack.shape[1:])
-
-
-def project(columns: Array, stack: Array) -> Array:
-    """The stack of columnsᴴ · B_i."""
-    return cross(columns, wide(stack)).reshape(-1, *stack.shape[1:])
-
-
-def sum_inner(a: Array, b: Array) -> Array:
-    """Σ A_iᴴ B_i for two stacks."""
-    return cross(tall(a), tall(b))
-
-
-def sum_outer(a: Array, b: Array) -> Array:
-    """Σ A_i B_iᴴ for two stacks."""
-    return matmul(wide(a), dagger(wide(b)))
-
-
-def on_blocks(stack: Array, u_labels: Array, v_labels: Array) -> Array:
-    """The stack with its entries off the blocks set to zero."""
-    return jnp.where(v_labels[:, None, None] == u_labels[None, None, :], stack, 0)
-
-
-def whiten_u(stack: Array) -> tuple[Array, Array]:
-    """The stack B_i W with Σ (B_i W)ᴴ (B_i W) = I, and W."""
-    basis, transform = orthonormalize(tall(stack))
-    return basis.reshape(stack.shape), transform
-
-
-def whiten_v(stack: Array) -> tuple[Array, Array]:
-    """The stack W B_i with Σ (W B_i)(W B_i)ᴴ = I, and W."""
-    basis, transform = orthonormalize(dagger(wide(stack)))
-    return dagger(basis).reshape(stack.shape), dagger(transform)
+from rvsd_jax.linalg.arrays import matmul
+from rvsd_jax.linalg.stacks import sum_outer, whiten_u, whiten_v
 
 
 class Frame(NamedTuple):

@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rvsd_jax.backend import cpu
+
 Tree = TypeVar("Tree")
 Either = TypeVar("Either", Array, np.ndarray)
 
@@ -23,7 +25,7 @@ def dagger(a: Either) -> Either:
 
 def cross(a: Array, b: Array) -> Array:
     """aᴴ b, the inner products of two sets of columns."""
-    if min(*a.shape[-2:], b.shape[-1]) < 8 or jnp.iscomplexobj(a):
+    if min(*a.shape[-2:], b.shape[-1]) < cpu.TRANSPOSE_FROM or jnp.iscomplexobj(a):
         return matmul(dagger(a), b)
     # Folded into the product, the transpose makes it three times slower on a CPU (JAX 0.10).
     return matmul(lax.optimization_barrier(dagger(a)), b)

@@ -13,12 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import eye_like, matmul
 from rvsd_jax.linalg.batching import chunked
-
-_INLINE_FLOPS = 199_999
-# Beyond this, OpenBLAS wakes its threads for a rank-one update, and they then spin against XLA's.
-_SERIAL_ENTRIES = 8192
 
 
 def _kernel(flops: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -29,7 +26,9 @@ def _kernel(flops: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
             return None
         rows, columns = (max(a.shape[axis] for a in args) for axis in (0, 1))
         complex_factor = 3 if jnp.issubdtype(args[0].dtype, jnp.complexfloating) else 1
-        return int(_INLINE_FLOPS / (flops * complex_factor * rows * columns * min(rows, columns)))
+        return int(
+            cpu.INLINE_LAPACK_FLOPS / (flops * complex_factor * rows * columns * min(rows, columns))
+        )
 
     def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
         call = chunked(function, size)
@@ -79,7 +78,7 @@ def _householder(a: Array) -> tuple[Array, Array]:
 
 def qr(a: Array) -> tuple[Array, Array]:
     """The reduced Householder QR factorisation. A CPU takes a thin matrix in panels of rows."""
-    (rows, columns), height = a.shape, _SERIAL_ENTRIES // a.shape[1]
+    (rows, columns), height = a.shape, cpu.SERIAL_QR_ENTRIES // a.shape[1]
     if rows <= height or height < 4 * columns or jax.default_backend() != "cpu":
         return _householder(a)
     count = -(-rows // height)

@@ -19,13 +19,13 @@ class LeastSquares(Protocol):
     def zero_step(self, point: Any) -> Any:
         """A step of zeros."""
 
-    def move(self, point: Any, step: Any) -> Any:
+    def retract(self, point: Any, step: Any) -> Any:
         """A smooth chart around ``point``, which ignores any redundant part of the step."""
 
-    def settle(self, point: Any) -> Any:
-        """Restore exactly any normalisation that ``move`` keeps only to first order."""
+    def renormalize(self, point: Any) -> Any:
+        """Restore exactly any normalisation that ``retract`` keeps only to first order."""
 
-    def slope(self, point: Any) -> tuple[Array, Any]:
+    def loss_and_gradient(self, point: Any) -> tuple[Array, Any]:
         """Half the squared residual, for data of norm about 1, and its gradient in the chart."""
 
     def solve(self, point: Any, gradient: Any, damping: Array, rtol: Array) -> Any:
@@ -56,7 +56,9 @@ class _State(NamedTuple):
     steps: Array
 
 
-def descend(problem: LeastSquares, start: Any, max_steps: int | Array, precision: float) -> Minimum:
+def levenberg_marquardt(
+    problem: LeastSquares, start: Any, max_steps: int | Array, precision: float
+) -> Minimum:
     """Minimise from ``start``, without derivatives, to within ``precision`` times the residual.
 
     The result never has a larger loss than the start, beyond rounding.
@@ -67,7 +69,7 @@ def descend(problem: LeastSquares, start: Any, max_steps: int | Array, precision
     eps = epsilon(like)
 
     def step(state: _State) -> _State:
-        loss, gradient = problem.slope(state.trial)
+        loss, gradient = problem.loss_and_gradient(state.trial)
         rounding = 16 * eps * (jnp.sqrt(loss) + eps)
         accept = loss <= state.loss + rounding
         best, gradient = select(accept, (state.trial, gradient), (state.best, state.gradient))
@@ -94,7 +96,7 @@ def descend(problem: LeastSquares, start: Any, max_steps: int | Array, precision
             best=best,
             loss=loss,
             gradient=gradient,
-            trial=problem.move(best, add_scaled(zero, -1, direction)),
+            trial=problem.retract(best, add_scaled(zero, -1, direction)),
             promised=promised,
             damping=damping,
             length=length,
@@ -139,8 +141,8 @@ def _as_minimizer_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tu
 
     def minimizer(problem: LeastSquares) -> Any:
         def chart(step: Any) -> Any:
-            return problem.settle(problem.move(point, step))
+            return problem.renormalize(problem.retract(point, step))
 
-        return chart(as_root(lambda step: problem.slope(chart(step))[1], zero, solve))
+        return chart(as_root(lambda step: problem.loss_and_gradient(chart(step))[1], zero, solve))
 
     return jax.jvp(minimizer, primals[:1], tangents[:1])

@@ -26,7 +26,6 @@ from rvsd_jax.linalg.arrays import (
     safe_divide,
 )
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
-from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank import svd
 from rvsd_jax.lowrank.cur_core import fit_core
 from rvsd_jax.lowrank.maps import Map, as_map
@@ -177,7 +176,7 @@ def cur(
         raise ValueError(
             f"a has shape {matrix.shape}, too small for {rows} rows and {columns} columns"
         )
-    found = with_serial_blas(_cur, matrix, rank, (rows, columns), method, core, key)
+    found = _cur(matrix, rank, (rows, columns), method, core, key)
     if is_traced(found):
         return found
     if check:

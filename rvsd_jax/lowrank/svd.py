@@ -26,7 +26,6 @@ from rvsd_jax.linalg.arrays import (
 )
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank import krylov
 from rvsd_jax.lowrank.dense import right_spectrum
 from rvsd_jax.lowrank.derivatives import known_svd, moving_subspace
@@ -176,8 +175,7 @@ def solve(
     options = rank, exact, float(tol), positive_integer("max_steps", max_steps), key
     if a.free:  # It may close over traced values, which must not enter a lasting cache.
         return jax.jit(partial(_svd if upright else _oriented, a, *options))()
-    call = _compiled_upright if upright else _compiled
-    return call(a, *options) if exact else with_serial_blas(call, a, *options)
+    return (_compiled_upright if upright else _compiled)(a, *options)
 
 
 @entry_point

@@ -14,8 +14,8 @@ from rvsd_jax.core.pipeline import run
 from rvsd_jax.core.problem import make_plan
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.uncertainty import error_estimate, first_order_error
-from rvsd_jax.core.whitening import to_stack
 from rvsd_jax.linalg.checks import check_choice
+from rvsd_jax.linalg.stacks import to_stack
 from rvsd_jax.theory.bounds import ErrorBound, chain, operator_link
 from rvsd_jax.theory.lemmas import Link
 from rvsd_jax.theory.models import Instance, add_noise, gaussians

@@ -20,10 +20,10 @@ from rvsd_jax.applications.mixtures.mixture import gaussian_mixture
 from rvsd_jax.applications.tensors.cp import cp
 from rvsd_jax.applications.tensors.model import assemble
 from rvsd_jax.core.distance import match_blocks
-from rvsd_jax.core.options import Sizes, size_labels
 from rvsd_jax.linalg.arrays import matmul
 from rvsd_jax.linalg.factors import orthonormal
 from rvsd_jax.linalg.limits import require_memory
+from rvsd_jax.linalg.shapes import Sizes, size_labels
 from rvsd_jax.lowrank.cur import cur
 from rvsd_jax.text import parse_dims
 from rvsd_jax.theory import models

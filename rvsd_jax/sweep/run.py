@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,8 +13,8 @@ import jax
 import numpy as np
 
 from rvsd_jax.backend.entry import standard_promotion
+from rvsd_jax.backend.threads import serial_blas
 from rvsd_jax.linalg.checks import positive_integer
-from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.sweep import store
 from rvsd_jax.sweep.config import read_config
 from rvsd_jax.sweep.identity import check_sample, fingerprints
@@ -129,7 +128,8 @@ def run_sweep(
         with tqdm(total=total, initial=done, unit="trial", disable=not progress) as bar:
             for start, stop in gaps:
                 steps = run_tasks(list(tasks_between(shapes, start, stop)))
-                with_serial_blas(partial(_record, steps, folder, start, schema, bar))
+                with serial_blas():
+                    _record(steps, folder, start, schema, bar)
         store.merge_parts(folder, schema, total)
         if not store.has_summary(folder):
             order = [*shapes[0].static, *shapes[0].traced, "trial"]

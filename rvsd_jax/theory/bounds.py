@@ -24,10 +24,10 @@ from rvsd_jax.core.pipeline import split_algebra
 from rvsd_jax.core.problem import Plan, make_plan, prepare
 from rvsd_jax.core.report import report
 from rvsd_jax.core.result import Blocks, Decomposition
-from rvsd_jax.core.whitening import tall, to_stack, wide
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, einsum, epsilon, inner, matmul, tolerance
 from rvsd_jax.linalg.factors import orthonormal
+from rvsd_jax.linalg.stacks import tall, to_stack, wide
 from rvsd_jax.theory.lemmas import (
     Link,
     eigenvector_shift,

@@ -20,7 +20,6 @@ from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import abs2, generator, is_traced, matmul
 from rvsd_jax.linalg.checks import positive_integer, require_finite
 from rvsd_jax.linalg.inputs import as_inexact, as_numbers, double_precision, working_dtype
-from rvsd_jax.linalg.threads import with_serial_blas
 
 _MOST_CLUSTERS = 200  # Candidates come from 3,000 points at most, which is 15 for each of these.
 _DEPENDENT = (
@@ -183,7 +182,7 @@ def cluster_subspaces(
     if degree is not None and (polish or positive_integer("degree", degree) < 2):
         raise ValueError("degree must be at least 2, and applies only with polish=False")
     if polish and not is_traced(points, key):
-        result = with_serial_blas(_polished, points, count, dims, affine, key)
+        result = _polished(points, count, dims, affine, key)
     elif polish or dims is None:
         raise ValueError("under jit, vmap or grad use polish=False, which needs dims")
     else:

@@ -15,7 +15,7 @@ from rvsd_jax.applications.mixtures.sums import Samples
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, einsum, epsilon, inner, matmul, probe
 from rvsd_jax.linalg.krylov import conjugate_gradients
-from rvsd_jax.linalg.minimize import as_minimizer, descend
+from rvsd_jax.linalg.minimize import as_minimizer, levenberg_marquardt
 
 
 def _pairings(f: Array) -> Array:
@@ -56,13 +56,13 @@ class CumulantModel:
     def zero_step(self, point: Array) -> Array:
         return jnp.zeros_like(point)
 
-    def move(self, point: Array, step: Array) -> Array:
+    def retract(self, point: Array, step: Array) -> Array:
         return point + (step + step.mT) / 2
 
-    def settle(self, point: Array) -> Array:
+    def renormalize(self, point: Array) -> Array:
         return point
 
-    def slope(self, point: Array) -> tuple[Array, Array]:
+    def loss_and_gradient(self, point: Array) -> tuple[Array, Array]:
         misfit = _pairings(point) - self.data
         return inner(misfit, misfit) / 2, 6 * einsum("ijkl,akl->aij", misfit, point)
 
@@ -115,5 +115,5 @@ def covariance_span(cumulant: Array, count: int, precision: float) -> tuple[Arra
     """The F_a, and the relative residual of their fit."""
     norm = lax.stop_gradient(jnp.sqrt(inner(cumulant, cumulant)))
     model = CumulantModel(cumulant / norm)
-    found = descend(model, _start(lax.stop_gradient(model.data), count), 60, precision)
+    found = levenberg_marquardt(model, _start(lax.stop_gradient(model.data), count), 60, precision)
     return as_minimizer(model, found.point) * jnp.sqrt(norm), jnp.sqrt(2 * found.loss)

@@ -24,7 +24,6 @@ from rvsd_jax.linalg.arrays import eye_like, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.inputs import as_inexact, as_numbers, working_dtype
 from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.linalg.threads import with_serial_blas
 
 Model = Literal["auto", "spherical", "zero_mean", "low_rank"]
 # The zero-mean estimate holds n⁴ numbers and solves for s³ unknowns, so "auto" skips it beyond.
@@ -242,7 +241,7 @@ def gaussian_mixture(
         labels = clusters.labels, clusters.status
 
     def fit(x: Array) -> Mixture:
-        return with_serial_blas(_fit, x, given.astype(dtype), labels, count, model, polish, key)
+        return _fit(x, given.astype(dtype), labels, count, model, polish, key)
 
     exact = isinstance(x, Array) or np.can_cast(x.dtype, dtype)
     if exact or is_traced(given, key):

@@ -35,7 +35,6 @@ from rvsd_jax.linalg.arrays import (
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import inverse
 from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.linalg.threads import with_serial_blas
 from rvsd_jax.lowrank.dense import dominant_basis
 from rvsd_jax.lowrank.rank import leading_gap
 from rvsd_jax.lowrank.svd import sign_factors, svd
@@ -224,5 +223,5 @@ def cp(
         )
     if symmetric and len(set(array.shape)) > 1:
         raise ValueError(f"a symmetric tensor has equal sides, not shape {array.shape}")
-    result = with_serial_blas(_cp, array, known, rank, symmetric, polish, key)
+    result = _cp(array, known, rank, symmetric, polish, key)
     return checked(result, ("weights", "factors"), slices.CAUSES) if check else result

@@ -132,7 +132,7 @@ class CPModel:
     def zero_step(self, point: Factors) -> Factors:
         return [jnp.zeros_like(factor) for factor in point]
 
-    def move(self, point: Factors, step: Factors) -> Factors:
+    def retract(self, point: Factors, step: Factors) -> Factors:
         return self.normalize(add_scaled(point, 1, self._chart(point, step)))
 
     def normalize(self, point: Factors) -> Factors:
@@ -141,10 +141,10 @@ class CPModel:
         weights = math.prod(self.expand([x.astype(self.data.dtype) for x in norms])[1:])
         return [point[0] * weights, *map(safe_divide, point[1:], norms[1:])]
 
-    def settle(self, point: Factors) -> Factors:
+    def renormalize(self, point: Factors) -> Factors:
         return point
 
-    def slope(self, point: Factors) -> tuple[Array, Factors]:
+    def loss_and_gradient(self, point: Factors) -> tuple[Array, Factors]:
         misfit = self.misfit(point)
         parts = contractions(misfit, self.expand(point))
         return inner(misfit, misfit) / 2, self.gradient(point, parts)

@@ -7,7 +7,7 @@ from rvsd_jax.applications.tensors.identifiability import strongest_noise
 from rvsd_jax.applications.tensors.model import CPModel, Factors, column_norms, contractions
 from rvsd_jax.linalg.arrays import epsilon, inner, probe, select
 from rvsd_jax.linalg.batching import anywhere
-from rvsd_jax.linalg.minimize import as_minimizer, descend
+from rvsd_jax.linalg.minimize import as_minimizer, levenberg_marquardt
 
 _MAX_STEPS = 200
 _PRECISION = 1e-7
@@ -45,14 +45,16 @@ def polished(model: CPModel, start: Factors, doubtful: Array | None = None) -> F
     Data that are far from a sum of this many terms have several minima.
     """
     if doubtful is None:
-        return as_minimizer(model, descend(model, start, _MAX_STEPS, _PRECISION).point)
+        return as_minimizer(model, levenberg_marquardt(model, start, _MAX_STEPS, _PRECISION).point)
     fixed, start = lax.stop_gradient((model, start))
     rank = start[0].shape[1]
 
     def attempt(state: _Search) -> _Search:
         best, loss, left_over, number = state
         exchanged = [x.at[:, number - 1].set(y[:, 0]) for x, y in zip(best, left_over, strict=True)]
-        found = descend(fixed, select(number == 0, best, exchanged), _MAX_STEPS, _PRECISION)
+        found = levenberg_marquardt(
+            fixed, select(number == 0, best, exchanged), _MAX_STEPS, _PRECISION
+        )
         bounded = inner(found.point[0], found.point[0]) < LARGEST_WEIGHTS
         better = (number == 0) | (bounded & (found.loss < loss * (1 - 1e-6)))
         best, loss = select(better, (found.point, found.loss), (best, loss))

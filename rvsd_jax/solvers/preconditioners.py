@@ -6,11 +6,12 @@ from typing import NamedTuple
 import jax
 from jax import Array
 
-from rvsd_jax.core.coupling import Coupling
-from rvsd_jax.core.normal_form import NormalForm, ReducedForm, repeated
+from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import epsilon, matmul, poisoned, single_precision
 from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
+from rvsd_jax.solvers.coupling import Coupling
+from rvsd_jax.solvers.normal_form import NormalForm, ReducedForm, repeated
 
 _MAX_STEPS = 30
 
@@ -77,7 +78,7 @@ def _matrix_free(form: NormalForm, count: int) -> Inverse:
 def _worth_iterating(form: NormalForm, count: int) -> bool:
     """Whether the gap is likely to be wide, and iterating then quicker than factorising."""
     dim_v, m, dim_u = form.coupling.left.shape
-    cheaper = 70 * count * m * dim_v * (dim_u + dim_v) < dim_u**5
+    cheaper = cpu.MATRIX_FREE_COST * count * m * dim_v * (dim_u + dim_v) < dim_u**5
     return isinstance(form, ReducedForm) and m > 3 and cheaper
 
 

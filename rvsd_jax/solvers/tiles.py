@@ -10,11 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvsd_jax.core.options import Sizes, size_labels
+from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import einsum
-
-_MOST_TILES = 8
-_SMALLEST_TILE = 12
+from rvsd_jax.linalg.shapes import Sizes, size_labels
 
 
 class Axis(NamedTuple):
@@ -49,7 +47,7 @@ def sandwich(a: Array, x: Array, b: Array, inner: Axis, outer: Axis) -> Array:
 def make_tiling(u_labels: Array, v_labels: Array, count: int, sizes: Sizes | None) -> Tiling | None:
     """Pack blocks with sorted labels, or return None if that would save nothing."""
     dims = len(u_labels), len(v_labels)
-    tiles = min(count, _MOST_TILES, min(dims) // _SMALLEST_TILE)
+    tiles = min(count, cpu.MOST_TILES, min(dims) // cpu.SMALLEST_TILE)
     if tiles < 2:
         return None
 
@@ -67,7 +65,9 @@ def make_tiling(u_labels: Array, v_labels: Array, count: int, sizes: Sizes | Non
     else:
         known = size_labels(sizes)
         room = [int(np.bincount(tile_numbers(labels, known[0])).max()) for labels in known]
-    if tiles**2 * room[0] * room[1] * max(room) > 0.6 * dims[0] * dims[1] * max(dims):
+    if tiles**2 * room[0] * room[1] * max(room) > cpu.TILED_WORK_SHARE * dims[0] * dims[1] * max(
+        dims
+    ):
         return None
 
     axes, fits = [], jnp.asarray(True)

@@ -13,18 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rvsd_jax.core.whitening import (
-    on_blocks,
-    premultiply,
-    project,
-    sum_inner,
-    sum_outer,
-    tall,
-    times,
-    whiten_u,
-    whiten_v,
-    wide,
-)
+from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import (
     add_scaled,
     cross,
@@ -36,9 +25,20 @@ from rvsd_jax.linalg.arrays import (
 )
 from rvsd_jax.linalg.factors import on_label, orthonormalize
 from rvsd_jax.linalg.krylov import conjugate_gradients
+from rvsd_jax.linalg.stacks import (
+    on_blocks,
+    premultiply,
+    project,
+    sum_inner,
+    sum_outer,
+    tall,
+    times,
+    whiten_u,
+    whiten_v,
+    wide,
+)
 
 _MAX_INNER_STEPS = 1000
-_LARGE = 2**13  # From this many entries, the time goes into arithmetic.
 
 
 class Factors(NamedTuple):
@@ -92,7 +92,7 @@ class _Normal(NamedTuple):
         """A large system is solved in single precision, and then finished if that fell short."""
         flat, single = jax.tree.map(jnp.ravel, b), single_precision(self.gram)
         guess = None
-        if self.right.size > _LARGE and single != self.gram.dtype:
+        if self.right.size > cpu.ARITHMETIC_BOUND_ENTRIES and single != self.gram.dtype:
             rough, part = jax.tree.map(lambda x: x.astype(single), (self, flat))
             guess, _ = conjugate_gradients(
                 partial(rough.apply, damping),
@@ -138,7 +138,7 @@ class BlockModel:
     def zero_step(self, point: Factors) -> Factors:
         return jax.tree.map(jnp.zeros_like, point)
 
-    def move(self, point: Factors, step: Factors) -> Factors:
+    def retract(self, point: Factors, step: Factors) -> Factors:
         return self.normalize(add_scaled(point, 1, self._chart(point, step)))
 
     def normalize(self, point: Factors) -> Factors:
@@ -147,7 +147,7 @@ class BlockModel:
         blocks = times(point.blocks, on_label(matmul(point.rows, columns), self.u_labels))
         return Factors(self._inside(whiten_v(blocks)[0]), dagger(columns))
 
-    def settle(self, point: Factors) -> Factors:
+    def renormalize(self, point: Factors) -> Factors:
         return point
 
     def pull_back(self, point: Factors, at: Linearized, misfit: Array) -> Factors:
@@ -156,7 +156,7 @@ class BlockModel:
         step = Factors(times(image, dagger(point.rows)), sum_inner(point.blocks, image))
         return self._chart(point, step)
 
-    def slope(self, point: Factors) -> tuple[Array, Factors]:
+    def loss_and_gradient(self, point: Factors) -> tuple[Array, Factors]:
         at = self.linearize(point)
         # Projecting twice removes the rounding error in N, which an ill-conditioned fit amplifies.
         misfit = at.outside(at.outside(-self.data))

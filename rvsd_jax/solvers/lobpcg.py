@@ -6,9 +6,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.core.normal_form import Lowest, NormalForm, apply_columns, starting_block
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, tolerance
+from rvsd_jax.solvers.normal_form import Lowest, NormalForm, apply_columns, starting_block
 
 MAX_STEPS = 3000
 _PATIENCE = 30

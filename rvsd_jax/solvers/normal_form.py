@@ -8,10 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.core.adjoint import AdjointOperator
-from rvsd_jax.core.coupling import Coupling, couple, eliminate, substitute
-from rvsd_jax.core.whitening import premultiply, sum_inner, sum_outer, times, whiten_u
 from rvsd_jax.linalg.arrays import Tree, inner, matmul, probe
+from rvsd_jax.linalg.stacks import (
+    premultiply,
+    residual_map,
+    residual_map_transpose,
+    sum_inner,
+    sum_outer,
+    times,
+    whiten_u,
+)
+from rvsd_jax.solvers.coupling import Coupling, couple, eliminate, substitute
 
 
 @jax.tree_util.register_dataclass
@@ -36,9 +43,8 @@ class FullForm:
 
     def apply(self, x: Array, careful: bool) -> tuple[Array, Array]:
         """AᴴA x, and the residual A x whose norm does not lose half the digits."""
-        operator = AdjointOperator(self.stack)
-        residuals = operator(*self.pair(x))
-        return _flat(*operator.transpose(residuals)), residuals
+        residuals = residual_map(self.stack, *self.pair(x))
+        return _flat(*residual_map_transpose(self.stack, residuals)), residuals
 
     def precondition(self, solve: Callable[[Array], Array], rows: Array) -> Array:
         """Invert AᴴA on each row, given a solver for the Schur complement on rows."""

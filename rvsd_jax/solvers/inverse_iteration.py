@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.core.inverses import approximate_inverse
-from rvsd_jax.core.normal_form import Lowest, NormalForm, apply_columns, starting_block
+from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import (
     cross,
@@ -23,10 +22,11 @@ from rvsd_jax.linalg.arrays import (
     tolerance,
 )
 from rvsd_jax.linalg.batching import anywhere, chunked
+from rvsd_jax.solvers.normal_form import Lowest, NormalForm, apply_columns, starting_block
+from rvsd_jax.solvers.preconditioners import approximate_inverse
 
 _QUICK_STEPS = 7
 _MAX_STEPS = 100
-_CACHE_ENTRIES = 2**17  # The factors of one chunk of a batch stay in the processor's cache.
 
 
 class _State(NamedTuple):
@@ -90,7 +90,7 @@ def _solve(count: int, form: NormalForm) -> Lowest:
 
 def chunk_size(form: NormalForm, *_: Any) -> int:
     """How many problems of this shape to factor at once."""
-    return _CACHE_ENTRIES // form.coupling.left.shape[2] ** 4
+    return cpu.FACTOR_CHUNK_ENTRIES // form.coupling.left.shape[2] ** 4
 
 
 @cache

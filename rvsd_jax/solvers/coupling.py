@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.core.tiles import Tiling, sandwich
-from rvsd_jax.core.whitening import premultiply, sum_inner, sum_outer, times, whiten_u, whiten_v
 from rvsd_jax.linalg.arrays import cross, dagger, einsum, matmul, single_precision
 from rvsd_jax.linalg.batching import anywhere
+from rvsd_jax.linalg.stacks import premultiply, sum_inner, sum_outer, times, whiten_u, whiten_v
+from rvsd_jax.solvers.tiles import Tiling, sandwich
 
 
 class Coupling(NamedTuple):

@@ -6,6 +6,7 @@ from rvsd_jax.applications.mixtures.mixture import Mixture, gaussian_mixture
 from rvsd_jax.applications.tensors.block_terms import BlockTerms, block_terms
 from rvsd_jax.applications.tensors.cp import CP, cp
 from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
+from rvsd_jax.core.blocks import Blocks
 from rvsd_jax.core.distance import (
     Matching,
     match_blocks,
@@ -14,46 +15,75 @@ from rvsd_jax.core.distance import (
     subspace_distance,
 )
 from rvsd_jax.core.eigen_split import Split, eigen_split
-from rvsd_jax.core.null_space import NullSpace, null_space
+from rvsd_jax.core.margins import Margins
+from rvsd_jax.core.null_space import FactoredNullSpace, NullSpace, null_space
 from rvsd_jax.core.pipeline import decompose
+from rvsd_jax.core.refine import refine
 from rvsd_jax.core.result import Decomposition, DecompositionError
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
 from rvsd_jax.discovery.findings import Level
 from rvsd_jax.distributed import connect
+from rvsd_jax.linalg.whitening import Frame
 from rvsd_jax.lowrank.cur import CUR, cur
 from rvsd_jax.lowrank.maps import LinearMap
 from rvsd_jax.lowrank.pca import PCA, pca
 from rvsd_jax.lowrank.rank import effective_rank
 from rvsd_jax.lowrank.svd import SVD, latent_factors, svd
+from rvsd_jax.sweep.measure import Trial
 from rvsd_jax.sweep.run import run_sweep
-from rvsd_jax.sweep.store import load_sweep
+from rvsd_jax.sweep.store import Sweep, load_sweep
 from rvsd_jax.sweep.trial import rebuild_trial
 from rvsd_jax.theory.bounds import ErrorBound, error_bound
-from rvsd_jax.theory.lemmas import eigenvector_bound, null_space_bound
+from rvsd_jax.theory.lemmas import (
+    EigenvectorBound,
+    Link,
+    NullSpaceBound,
+    eigenvector_bound,
+    null_space_bound,
+)
 from rvsd_jax.theory.models import Instance, cramer_rao_error, planted, smoothed
-from rvsd_jax.theory.sensitivity import sensitivity, sensitivity_map, worst_perturbation
+from rvsd_jax.theory.sensitivity import (
+    Sensitivity,
+    SensitivityMap,
+    WorstPerturbation,
+    sensitivity,
+    sensitivity_map,
+    worst_perturbation,
+)
 
 __all__ = [
     "AdjointOperator",
     "BlockDiagonalization",
     "BlockTerms",
+    "Blocks",
     "CP",
     "CUR",
     "Clustering",
     "Decomposition",
     "DecompositionError",
+    "EigenvectorBound",
     "ErrorBound",
+    "FactoredNullSpace",
+    "Frame",
     "Instance",
     "Level",
     "LinearMap",
+    "Link",
+    "Margins",
     "Matching",
     "Mixture",
     "NullSpace",
+    "NullSpaceBound",
     "PCA",
     "SVD",
+    "Sensitivity",
+    "SensitivityMap",
     "Split",
     "Status",
+    "Sweep",
+    "Trial",
+    "WorstPerturbation",
     "adjoint_operator",
     "block_diagonalize",
     "block_terms",
@@ -78,6 +108,7 @@ __all__ = [
     "planted",
     "principal_angles",
     "rebuild_trial",
+    "refine",
     "run_sweep",
     "sensitivity",
     "sensitivity_map",

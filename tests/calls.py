@@ -32,7 +32,8 @@ def decomposed(b):
 
 
 def stages(b):
-    return rv.eigen_split(rv.null_space(rv.adjoint_operator(b), 2, solver="iterative")).u_basis
+    split = rv.eigen_split(rv.null_space(rv.adjoint_operator(b), 2, solver="iterative"))
+    return rv.refine(b, split).u_basis
 
 
 def distances(a):

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rvsd_jax as rv
-from rvsd_jax.core.report import TRUSTED
+from rvsd_jax.core.verdict import TRUSTED
 from rvsd_jax.discovery import commutator, thresholds
 from rvsd_jax.discovery.fit import Fit
 from tests.truth import conditioned, distance, error, noisy, normal, plant, worst

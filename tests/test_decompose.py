@@ -72,6 +72,12 @@ def test_large_problems_with_unequal_or_many_blocks():
     out = rv.decompose(truth.operators, 4)
     assert out.sizes[:, 0].tolist() == [3, 9, 20, 31]
     assert error(out, truth) < 6e-4
+    adjoint = rv.adjoint_operator(truth.operators, whiten=True)
+    by_hand = rv.refine(
+        truth.operators, rv.eigen_split(rv.null_space(adjoint, 4, solver="element"))
+    )
+    for name in ("u_basis", "v_basis", "blocks", "floor", "gap", "uncertainty"):
+        assert relative(getattr(by_hand, name), getattr(out, name)) < 1e-7
     truth = plant(5, (1,) * 120, m=6, kappa=3)
     out = rv.decompose(truth.operators, 120, method="spectral")
     true = np.hstack(truth.u) / np.linalg.norm(np.hstack(truth.u), axis=0)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import filelock
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.stats
@@ -123,6 +124,22 @@ def test_planted_sweep_with_bounds_and_an_own_metric(rvsd):
     Path("out/noise.png").unlink()
     assert rvsd("plot", "out")[0] == 0
     assert Path("out/noise.png").stat().st_size > 10_000
+
+
+def test_an_own_method_in_a_sweep(tmp_path):
+    def coordinate_axes(operators, count, key):
+        return [jnp.split(jnp.eye(2), count, axis=1)] * 2
+
+    methods = {"axes": coordinate_axes}
+    config = {"trials": 2, "grid": {"dims": "1,1", "method": "axes"}}
+    row = rv.run_sweep(config, tmp_path, methods=methods, progress=False).trials.to_pylist()[1]
+    true = rv.planted(jax.random.split(jax.random.fold_in(jax.random.key(0), 1))[0], (1, 1))
+    assert row["error"] == pytest.approx(worst(np.eye(2)[:, :, None], true.u_subspaces()))
+    assert (row["method"], row["ok"]) == ("axes", False)
+    with pytest.raises(ValueError, match="name your method"):
+        rv.run_sweep({"grid": {"method": coordinate_axes}}, tmp_path)
+    with pytest.raises(ValueError, match="a name of its own"):
+        rv.run_sweep(config, tmp_path, methods={"refined": coordinate_axes})
 
 
 def start(code, *args):

@@ -74,6 +74,7 @@ def test_stages():
     assert relative(adjoint.dense(), 1e12 * kronecker_form(PLANTED.operators)) < 1e-6
     split = rv.eigen_split(rv.null_space(adjoint, 2), dims=DIMS)
     assert worst(np.split(split.u_basis, [1], axis=1), PLANTED.u) < 1e-4
+    assert truth.error(rv.refine(large(PLANTED.operators), split), PLANTED) < 1e-5
 
 
 def test_distances(rng):

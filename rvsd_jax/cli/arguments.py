@@ -112,10 +112,9 @@ def _add_cp(command: argparse.ArgumentParser) -> None:
     _add_output(command, "the weights and factors (.npz or .mat)")
 
 
-def _add_tol(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--tol", type=float, help="the relative size of the noise (default: read from the data)"
-    )
+def _add_tol(command: argparse.ArgumentParser, more: str = "") -> None:
+    text = "the relative size of the noise (default: read from the data)"
+    command.add_argument("--tol", type=float, help=text + more)
 
 
 def _add_decompose(command: argparse.ArgumentParser) -> None:
@@ -125,7 +124,7 @@ def _add_decompose(command: argparse.ArgumentParser) -> None:
         "-s", "--num-blocks", "--blocks", type=int, metavar="S", help="default: found from the data"
     )
     add("--dims", type=_dims, help="block sizes: 3,4 or, as dim U x dim V, 2x3,4x4")
-    _add_tol(command)
+    _add_tol(command, "; with -s or --dims, the share of the residual at which the fit stops")
     add("--add-identity", action="store_true", help="append the identity, so that V_j = U_j")
     add("--domain", metavar="NAME", help="the variable whose columns span U")
     add("--codomain", metavar="NAME", help="the variable whose columns span V")
@@ -137,7 +136,7 @@ def _add_decompose(command: argparse.ArgumentParser) -> None:
     )
     add(
         "--solver",
-        choices=("auto", "dense", "iterative"),
+        choices=("auto", "dense", "iterative", "element"),
         default="auto",
         help="default: %(default)s",
     )

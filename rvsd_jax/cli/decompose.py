@@ -13,7 +13,7 @@ from rvsd_jax.cli.cache import remembered
 from rvsd_jax.cli.reading import ArrayFile, read_operators
 from rvsd_jax.core.options import check_tol
 from rvsd_jax.core.pipeline import decompose
-from rvsd_jax.core.problem import check_arrays
+from rvsd_jax.core.plan import check_arrays
 from rvsd_jax.core.result import Decomposition, DecompositionError, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
@@ -47,10 +47,7 @@ def _decompose(args: argparse.Namespace, *given: Any) -> tuple[Decomposition, li
         return solved[-1][0]
 
     if args.num_blocks is not None or args.dims is not None:
-        if args.tol is not None:
-            raise ValueError(
-                "--tol picks among the counts that the data support: give it or a count"
-            )
+        options["tol"] = args.tol
         return solve(args.num_blocks, *given), solved[0][1].tolist()
     operators, domain, codomain = given
     check_arrays(operators, domain, codomain, args.method, args.solver)

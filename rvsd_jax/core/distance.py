@@ -2,49 +2,30 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.linalg.arrays import abs2, cross, epsilon, matmul, safe_sqrt
-from rvsd_jax.linalg.factors import orthonormalize
-from rvsd_jax.linalg.inputs import as_inexact, converts
+from rvsd_jax.core.blocks import Blocks, Subspaces, as_columns, independent_basis, joined
+from rvsd_jax.linalg.arrays import abs2, cross, matmul, safe_sqrt
+from rvsd_jax.linalg.inputs import converts
 from rvsd_jax.linalg.spectra import largest_eigenvalues, singular_values
-
-
-def _columns(a: ArrayLike) -> Array:
-    array = as_inexact(a, "a basis")
-    array = array[:, None] if array.ndim == 1 else array
-    if array.ndim != 2 or not 0 < array.shape[1] <= array.shape[0]:
-        raise ValueError(
-            f"a basis must be a matrix of independent columns, but this has shape {array.shape}"
-        )
-    return array
-
-
-def _orthonormal(a: Array, labels: Array | None = None) -> Array:
-    """Orthonormal columns; NaN if the given ones are dependent, and so span no one subspace."""
-    a = a / lax.stop_gradient(jnp.max(jnp.abs(a), axis=0, keepdims=True))
-    basis, transform = orthonormalize(a, labels)
-    independent = jnp.max(jnp.abs(transform)) * epsilon(a) < 0.03
-    return basis * jnp.where(independent, 1, jnp.nan).astype(a.dtype)
 
 
 def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array, int]:
     """The smaller basis's parts along and across the larger space, and the excess dimension."""
-    small, large = sorted((_columns(a), _columns(b)), key=lambda x: x.shape[1])
+    small, large = sorted((as_columns(a), as_columns(b)), key=lambda x: x.shape[1])
     if len(small) != len(large):
         raise ValueError(
             f"the subspaces lie in different spaces: {len(small)} and {len(large)} rows"
         )
     dtype = jnp.result_type(small, large)
-    small, large = _orthonormal(small.astype(dtype)), _orthonormal(large.astype(dtype))
+    small, large = independent_basis(small.astype(dtype)), independent_basis(large.astype(dtype))
     along = cross(large, small)
     return along, small - matmul(large, along), large.shape[1] - small.shape[1]
 
@@ -89,21 +70,6 @@ def squared_distance(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.sum(abs2(across)) + excess / 2
 
 
-class HasBlocks(Protocol):
-    """A decomposition or a planted instance."""
-
-    @property
-    def num_blocks(self) -> int: ...
-    @property
-    def u_basis(self) -> Array: ...
-    @property
-    def u_labels(self) -> Array: ...
-    @property
-    def v_basis(self) -> Array: ...
-    @property
-    def v_labels(self) -> Array: ...
-
-
 class Matching(NamedTuple):
     """Block j of the reference is matched to block ``order[j]`` of the estimate."""
 
@@ -123,27 +89,15 @@ def _grouped(blocks: Any, side: str) -> tuple[Array, Array, int]:
         )
     if not isinstance(blocks, Sequence) and getattr(blocks, "ndim", 0) != 3:
         raise ValueError("blocks must be a list or stack of bases, or a decomposition")
-    columns, labels = _joined([as_inexact(basis, "a basis") for basis in blocks])
+    columns, labels = joined([as_columns(basis) for basis in blocks])
     return columns, labels, len(blocks)
-
-
-@jax.jit
-def _joined(bases: list[Array]) -> tuple[Array, Array]:
-    """The bases side by side, each orthonormal, and their labels."""
-    bases = [_columns(basis) for basis in bases]
-    if len({len(basis) for basis in bases}) != 1:
-        raise ValueError(f"the bases must lie in one space, not {[b.shape for b in bases]}")
-    labels = jnp.asarray(np.repeat(np.arange(len(bases)), [b.shape[1] for b in bases]))
-    if len({basis.shape for basis in bases}) == 1:
-        return jnp.hstack(jax.vmap(_orthonormal)(jnp.stack(bases))), labels
-    return _orthonormal(jnp.hstack(bases), labels), labels
 
 
 @entry_point
 @maskable
 def match_blocks(
-    estimate: HasBlocks | Sequence[ArrayLike],
-    reference: HasBlocks | Sequence[ArrayLike],
+    estimate: Blocks | Subspaces,
+    reference: Blocks | Subspaces,
     *,
     side: str = "u",
 ) -> Matching:

@@ -1,54 +1,164 @@
 """Stage 3: from the adjoint algebra to the blocks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Inexact, Int
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core.null_space import NullSpace
-from rvsd_jax.core.options import Dims, block_sizes
-from rvsd_jax.core.whitening import Frame
-from rvsd_jax.linalg.arrays import as_key, einsum, matmul, probe
-from rvsd_jax.linalg.factors import orthonormalize, simple_eigenvectors
+from rvsd_jax.core.blocks import Blocks, in_order
+from rvsd_jax.core.margins import HasMargins, Margins
+from rvsd_jax.core.null_space import FactoredNullSpace, NullSpace, orthonormal_pairs
+from rvsd_jax.core.options import Dims, check_sizes
+from rvsd_jax.linalg.arrays import einsum, matmul, probe, standard_normal
+from rvsd_jax.linalg.factors import orient, orthonormalize, simple_eigenvectors
+from rvsd_jax.linalg.inputs import as_inexact
 from rvsd_jax.linalg.invariant import dominant_projector
-from rvsd_jax.linalg.shapes import Sizes, size_labels
+from rvsd_jax.linalg.labels import arrange, rank_of
+from rvsd_jax.linalg.shapes import Flag, Labels, Matrix, Scalar, Sizes
+
+Element = Inexact[Array, " s"]
+"""The coordinates of an element of the algebra in an orthonormal basis."""
+Projectors = Inexact[Array, "s n n"]
 
 _SQUARINGS = 3
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Split:
-    """Bases of U and V whose columns are grouped by block and orthonormal within each."""
+class Split(Blocks, HasMargins):
+    """Bases of U and V, with the fields of :class:`Blocks`, before any fit or verdict.
 
-    u_basis: Array = field(repr=False)
-    u_labels: Array
-    v_basis: Array = field(repr=False)
-    v_labels: Array
-    defect: Array
-    """How far the estimated projectors are from being projectors; 0 on exact data."""
-    sizes_match: Array
-    """Whether the sizes found are those asked for."""
+    Attributes:
+        defect: How far the estimated projectors are from being projectors; 0 on exact data.
+        sizes_match: Whether the sizes found are those asked for.
+        margins: The :class:`Margins` of the null space, or None.
+    """
 
-
-def standard_normal(key: Array | None, shape: tuple[int, ...], like: Array) -> Array:
-    """Gaussian entries, complex if ``like`` is, and the same in single and double precision."""
-    dtype = jnp.complex64 if jnp.iscomplexobj(like) else jnp.float32
-    return jax.random.normal(as_key(key), shape, dtype).astype(like.dtype)
+    defect: Scalar
+    sizes_match: Flag
+    margins: Margins | None
 
 
-def random_element(space: NullSpace, key: Array | None) -> Array:
-    """Coordinates of a Gaussian element. It depends on the space, not on the space's basis."""
+@entry_point
+@maskable
+def eigen_split(
+    space: NullSpace | FactoredNullSpace,
+    *,
+    dims: Dims | None = None,
+    spaced: bool = False,
+    evenness: Scalar | float = 0.0,
+    key: Array | None = None,
+) -> Split:
+    """Split U and V along the eigenvectors of a random element of the adjoint algebra.
+
+    The eigenvectors of multiplication by that element are the block projectors. The published
+    step takes the top singular vectors of each.
+
+    Args:
+        space: From :func:`null_space`, or your own :class:`NullSpace`. A factored one holds its
+            eigenvectors already, so only ``dims`` applies to it.
+        dims: Static block sizes; the blocks come in this order. If None, the sizes are the traces
+            of the projectors, and the blocks come from small to large.
+        spaced: Whether to repeat with a second element whose eigenvalues are evenly spaced, and
+            to take each projector's dominant invariant subspace. No key is then unlucky.
+        evenness: From 0 to 1. It pulls the traces, which heavy noise scatters, to their mean.
+        key: For the random element. None stands for one fixed key.
+
+    Returns:
+        A :class:`Split` in the coordinates of the operators before any whitening, with
+        ``u_basis`` of shape (dim U, dim U) and ``v_basis`` of shape (dim V, dim V).
+
+    >>> import rvsd_jax as rv
+    >>> truth = rv.planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4)
+    >>> eigen_split(rv.null_space(rv.adjoint_operator(truth.operators), 2)).u_labels.tolist()
+    [0, 0, 1, 1, 1]
+    """
+    if isinstance(space, FactoredNullSpace):
+        blocks = space.eigenvectors
+        held = blocks.num_blocks, len(blocks.u_labels), len(blocks.v_labels)
+        return _unfold(space, check_sizes(dims, held))
+    d, e = as_inexact(space.d, "d"), as_inexact(space.e, "e")
+    square = all(x.ndim == 3 and x.size and x.shape[1] == x.shape[2] for x in (d, e))
+    if not square or len(d) != len(e) or len(d) > min(d.shape[1], e.shape[1]):
+        raise ValueError(
+            "a null space needs d of shape (s, dim U, dim U) and e of shape (s, dim V, dim V), "
+            f"with s at most either dimension, not {d.shape} and {e.shape}"
+        )
+    sizes = check_sizes(dims, (*d.shape[:2], e.shape[1]))
+    return _split(replace(space, d=d, e=e), sizes, bool(spaced), evenness, key)
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _split(
+    space: NullSpace, sizes: Sizes | None, spaced: bool, evenness: Scalar, key: Array | None
+) -> Split:
+    if space.margins is None:  # A caller's own basis need not be orthonormal.
+        space = NullSpace(*orthonormal_pairs(space), None, space.frame)
+    if spaced:
+        coordinates = spaced_idempotents(space, key)
+    else:
+        _, coordinates = idempotents(space, random_element(space, key))
+    on_u, on_v = (einsum("aj,aik->jik", coordinates, basis) for basis in (space.d, space.e))
+
+    ranks_u, ranks_v = _ranks(on_u, evenness), _ranks(on_v, evenness)
+    diagonals, totals = jnp.diagonal(on_u, axis1=1, axis2=2).real, (len(on_u[0]), len(on_v[0]))
+    slots, u_labels, v_labels, sizes_match = arrange(ranks_u, ranks_v, diagonals, totals, sizes)
+
+    def basis(projectors: Projectors, ranks: Array, labels: Labels, side: int) -> Matrix:
+        exact = _purify(projectors) if spaced else jax.vmap(dominant_projector)(projectors, ranks)
+        columns = _ranges(exact, slots, labels)
+        columns = columns if space.frame is None else matmul(space.frame[side], columns)
+        return orthonormalize(columns, labels).basis
+
+    u_basis, v_basis = basis(on_u, ranks_u, u_labels, 0), basis(on_v, ranks_v, v_labels, 1)
+    defect = lax.stop_gradient(jnp.maximum(_defect(on_u, ranks_u), _defect(on_v, ranks_v)))
+    return Split(
+        u_basis, u_labels, v_basis, v_labels, len(on_u), sizes, defect, sizes_match, space.margins
+    )
+
+
+@partial(jax.jit, static_argnums=1)
+def _unfold(space: FactoredNullSpace, sizes: Sizes | None) -> Split:
+    """The split of a factored space: its eigenvectors in order, with the whitening undone."""
+    blocks, sizes_match = space.eigenvectors, jnp.asarray(True)
+    defect = jnp.any(blocks.sizes == 0).astype(space.margins.floor.dtype)
+    if sizes is not None:
+        blocks, _, _, sizes_match = in_order(blocks, sizes)
+    u_basis = orient(matmul(space.frame.u, blocks.u_basis), blocks.u_labels)
+    v_basis = orient(matmul(space.frame.v, blocks.v_basis), blocks.v_labels)
+    fields = u_basis, blocks.u_labels, v_basis, blocks.v_labels, blocks.num_blocks, sizes
+    return Split(*fields, defect, sizes_match, space.margins)
+
+
+def as_split(blocks: Blocks, dtype: Any) -> Split:
+    """Any blocks as a split of this dtype, with sorted labels and orthonormal blocks."""
+    real, fields = jnp.finfo(dtype).dtype, []
+    for basis, labels in ((blocks.u_basis, blocks.u_labels), (blocks.v_basis, blocks.v_labels)):
+        order = jnp.argsort(labels)
+        labels = labels[order].astype(jnp.int32)
+        fields += [orthonormalize(basis[:, order].astype(dtype), labels).basis, labels]
+    u_basis, u_labels, v_basis, v_labels = fields
+    known: Any = jnp.zeros((), real), jnp.asarray(True), None
+    if isinstance(blocks, Split):
+        known = blocks.defect, blocks.sizes_match, blocks.margins
+    known = jax.tree.map(lambda x: x if x.dtype == bool else x.astype(real), known)
+    return Split(u_basis, u_labels, v_basis, v_labels, blocks.num_blocks, blocks.dims, *known)
+
+
+def random_element(space: NullSpace, key: Array | None) -> Element:
+    """A Gaussian element. It depends on the space, not on the space's basis."""
     basis = space.rows
     return matmul(basis.conj(), standard_normal(key, basis.shape[1:], basis))
 
 
-def multiplication_map(space: NullSpace, element: Array) -> Array:
-    """The s×s matrix of X ↦ Proj(P X), where P has coordinates ``element``."""
+def multiplication_map(space: NullSpace, element: Element) -> Inexact[Array, "s s"]:
+    """The matrix of X ↦ Proj(P X), where P is the element."""
 
     def part(basis: Array) -> Array:
         products = einsum("ij,bjk->bik", einsum("a,aij->ij", element, basis), basis)
@@ -57,121 +167,24 @@ def multiplication_map(space: NullSpace, element: Array) -> Array:
     return part(space.d) + part(space.e)
 
 
-def idempotents(space: NullSpace, element: Array) -> tuple[Array, Array]:
+def idempotents(space: NullSpace, element: Element) -> tuple[Array, Inexact[Array, "s s"]]:
     """The map's eigenvalues, and its eigenvectors scaled to sum to the identity."""
     values, vectors, dual = simple_eigenvectors(multiplication_map(space, element))
     identity = (_trace(space.d) + _trace(space.e)).conj()
     return values, vectors * matmul(dual, identity)[None, :]
 
 
-def spaced_idempotents(space: NullSpace, key: Array | None) -> Array:
+def spaced_idempotents(space: NullSpace, key: Array | None) -> Inexact[Array, "s s"]:
     """The idempotents again, from an element whose eigenvalues are evenly spaced."""
     values, coordinates = idempotents(space, random_element(space, key))
     return idempotents(space, matmul(coordinates, rank_of(values.real).astype(values.dtype)))[1]
 
 
-@entry_point
-@maskable
-def eigen_split(
-    space: NullSpace,
-    *,
-    dims: Dims | None = None,
-    key: Array | None = None,
-    evenness: Array | float = 0.0,
-) -> Split:
-    """Split U and V along the eigenvectors of a random element of the adjoint algebra.
-
-    This is the published step: one element, then the top singular vectors of each estimated
-    projector. A whitened space gets the "spectral" variant: a second element with evenly spaced
-    eigenvalues, then each projector's invariant subspace.
-
-    Blocks come in the order of ``dims``, or else from small to large. Heavy noise scatters the
-    traces that give their sizes; an ``evenness`` from 0 to 1 pulls them toward their mean.
-    """
-    sizes = None if dims is None else block_sizes(dims)
-    if sizes is not None:
-        asked = (len(sizes), *map(len, size_labels(sizes)))
-        held = (*space.d.shape[:2], space.e.shape[1])
-        if asked != held:
-            raise ValueError(f"dims give (blocks, dim U, dim V) = {asked}; the space has {held}")
-    return _split(space, sizes, key, evenness)
-
-
-@partial(jax.jit, static_argnums=1)
-def _split(space: NullSpace, sizes: Sizes | None, key: Array | None, evenness: Array) -> Split:
-    if space.frame is None:
-        _, coordinates = idempotents(space, random_element(space, key))
-    else:
-        coordinates = spaced_idempotents(space, key)
-    on_u, on_v = (einsum("aj,aik->jik", coordinates, basis) for basis in (space.d, space.e))
-
-    ranks_u, ranks_v = _ranks(on_u, evenness), _ranks(on_v, evenness)
-    diagonals = jnp.diagonal(on_u, axis1=1, axis2=2).real
-    slots, u_labels, v_labels, sizes_match = arrange(
-        ranks_u, ranks_v, diagonals, on_v.shape[1], sizes
-    )
-    if space.frame is None:
-        exact_u, exact_v = (
-            jax.vmap(dominant_projector)(p, r) for p, r in ((on_u, ranks_u), (on_v, ranks_v))
-        )
-    else:
-        exact_u, exact_v = _purify(on_u), _purify(on_v)
-    u_basis, v_basis = lift(
-        space.frame, _ranges(exact_u, slots, u_labels), _ranges(exact_v, slots, v_labels)
-    )
-    return Split(
-        orthonormalize(u_basis, u_labels).basis,
-        u_labels,
-        orthonormalize(v_basis, v_labels).basis,
-        v_labels,
-        lax.stop_gradient(jnp.maximum(_defect(on_u, ranks_u), _defect(on_v, ranks_v))),
-        sizes_match,
-    )
-
-
-def lift(frame: Frame | None, u: Array, v: Array) -> tuple[Array, Array]:
-    """Carry columns from whitened coordinates to the given ones."""
-    return (u, v) if frame is None else (matmul(frame.u, u), matmul(frame.v, v))
-
-
-def rank_of(*keys: Array) -> Array:
-    """Each entry's place when sorted by the first key, then the next, and so on."""
-    index = jnp.arange(len(keys[0]))
-    before = index[None, :] < index[:, None]
-    for key in reversed(keys):
-        before = (key[None, :] < key[:, None]) | ((key[None, :] == key[:, None]) & before)
-    return jnp.sum(before, axis=1, dtype=jnp.int32)
-
-
-def arrange(
-    ranks_u: Array, ranks_v: Array, diagonals: Array, dim_v: int, sizes: Sizes | None
-) -> tuple[Array, Array, Array, Array]:
-    """Number the blocks: each one's number, the column labels, and whether ``sizes`` fit.
-
-    Blocks of equal size are ordered by where the ``diagonals`` of their projectors lie, so the
-    order does not depend on the key, and input that is already block diagonal keeps its own.
-    """
-    dim_u = diagonals.shape[1]
-    position = matmul(diagonals, jnp.arange(dim_u, dtype=diagonals.dtype) ** 1.1)
-    slots = rank_of(ranks_u, ranks_v, jnp.nan_to_num(position))
-    if sizes is not None:
-        slots = jnp.asarray(sorted(range(len(sizes)), key=sizes.__getitem__), jnp.int32)[slots]
-        u_labels, v_labels = map(jnp.asarray, size_labels(sizes))
-        asked = jnp.asarray(sizes, jnp.int32)[slots]
-        return slots, u_labels, v_labels, jnp.all(asked == jnp.stack([ranks_u, ranks_v], axis=1))
-
-    def labels(ranks: Array, dim: int) -> Array:
-        ends = jnp.sum(jnp.where(slots[None, :] <= slots[:, None], ranks[None, :], 0), axis=1)
-        return jnp.sum(ends[None, :] <= jnp.arange(dim)[:, None], axis=1, dtype=jnp.int32)
-
-    return slots, labels(ranks_u, dim_u), labels(ranks_v, dim_v), jnp.asarray(True)
-
-
-def _trace(matrices: Array) -> Array:
+def _trace(matrices: Projectors) -> Inexact[Array, " s"]:
     return jnp.sum(jnp.diagonal(matrices, axis1=1, axis2=2), axis=1)
 
 
-def _ranks(projectors: Array, evenness: Array) -> Array:
+def _ranks(projectors: Projectors, evenness: Scalar) -> Int[Array, " s"]:
     """The traces, rounded so that each is at least 1 and they add up to the dimension."""
     count, dim, _ = projectors.shape
     spare = jnp.maximum(jnp.nan_to_num(_trace(projectors).real) - 1, 0) + 1e-3
@@ -180,21 +193,21 @@ def _ranks(projectors: Array, evenness: Array) -> Array:
     return jnp.diff(ends, prepend=0) + 1
 
 
-def _defect(projectors: Array, ranks: Array) -> Array:
+def _defect(projectors: Projectors, ranks: Int[Array, " s"]) -> Scalar:
     """The largest error in trace P or trace P², neither of which depends on the basis."""
     squares = jnp.sum(projectors * jnp.swapaxes(projectors, 1, 2), axis=(1, 2))
     errors = jnp.maximum(jnp.abs(_trace(projectors) - ranks), jnp.abs(squares - ranks) / 2)
     return jnp.where(jnp.any(jnp.isnan(errors)), jnp.inf, jnp.max(errors))
 
 
-def _purify(projectors: Array) -> Array:
-    """A power of P keeps its invariant subspaces and crushes the eigenvalues near 0."""
+def _purify(projectors: Projectors) -> Projectors:
+    """A power of P keeps its invariant subspaces, and takes the eigenvalues near 0 closer to 0."""
     for _ in range(_SQUARINGS):
         projectors = matmul(projectors, projectors)
     return projectors
 
 
-def _ranges(projectors: Array, slots: Array, labels: Array) -> Array:
+def _ranges(projectors: Projectors, slots: Int[Array, " s"], labels: Labels) -> Matrix:
     """Columns that span each projector's range, and that move smoothly with it."""
     sketches = matmul(projectors, probe(projectors.shape[1:], projectors.dtype, stream=1))
     return jnp.sum(jnp.where(slots[:, None, None] == labels[None, None, :], sketches, 0), axis=0)

@@ -2,116 +2,200 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal, overload
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
+from jaxtyping import Inexact
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.adjoint import AdjointOperator
-from rvsd_jax.core.options import Solver, choose_solver
-from rvsd_jax.core.whitening import Frame, balance
-from rvsd_jax.linalg.arrays import cross, matmul
-from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.core.blocks import Blocks
+from rvsd_jax.core.margins import HasMargins, Margins
+from rvsd_jax.core.options import Dims, Solver, check_sizes, check_tol
+from rvsd_jax.core.plan import START_TOL, choose_solver
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import orthonormalize
-from rvsd_jax.linalg.implicit import as_root, solve_to_rounding
-from rvsd_jax.linalg.invariant import invariant_equation
-from rvsd_jax.solvers import inverse_iteration, lobpcg
-from rvsd_jax.solvers.normal_form import FullForm, Lowest, NormalForm, ReducedForm, apply_columns
-from rvsd_jax.solvers.preconditioners import factored
+from rvsd_jax.linalg.inputs import as_inexact
+from rvsd_jax.linalg.shapes import Sizes
+from rvsd_jax.linalg.stacks import dimensions
+from rvsd_jax.linalg.whitening import Frame, balance, whiten
+from rvsd_jax.solvers.eigenspace import lowest_eigenspace
+from rvsd_jax.solvers.normal_form import FullForm, ReducedForm
+from rvsd_jax.solvers.one_element import common_eigenbasis
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class NullSpace:
-    """An orthonormal basis of the estimated adjoint algebra: the pairs (d[a], e[a]).
+class NullSpace(HasMargins):
+    """A basis of the estimated adjoint algebra: the pairs (d[a], e[a]).
 
-    The basis is arbitrary, and its derivative holds for quantities that depend on its span.
+    :func:`null_space` gives an orthonormal one. That basis is arbitrary, and its derivative holds
+    for quantities that depend on its span. ``NullSpace(d, e)`` takes any basis of your own.
+
+    Attributes:
+        d: Shape (s, dim U, dim U).
+        e: Shape (s, dim V, dim V).
+        margins: The solver's :class:`Margins`, or None.
+        frame: How to undo the whitening, or None if the operator was not whitened.
     """
 
-    d: Array = field(repr=False)
-    """Shape (s, dim U, dim U)."""
-    e: Array = field(repr=False)
-    """Shape (s, dim V, dim V)."""
-    floor: Array
-    """Estimate of the s-th smallest singular value, on a scale where typical ones are 1."""
-    gap: Array
-    """Estimate of the next singular value, on the same scale."""
-    converged: Array
-    balance: Array
-    """Falls to rounding level if the operators share a kernel or do not fill V."""
+    d: Inexact[Array, "s u u"] = field(repr=False)
+    e: Inexact[Array, "s v v"] = field(repr=False)
+    margins: Margins | None = None
     frame: Frame | None = field(default=None, repr=False)
-    """How to undo the whitening, if the operator was whitened."""
+
+    @staticmethod
+    @entry_point
+    def of(vectors: ArrayLike, operator: AdjointOperator) -> "NullSpace":
+        """The span of null vectors of ``operator.dense()`` that another solver has found.
+
+        Args:
+            vectors: Shape (dim U² + dim V², s), with independent columns.
+            operator: The adjoint operator, whitened or not.
+
+        Returns:
+            A :class:`NullSpace` for :func:`eigen_split`.
+
+        >>> import rvsd_jax as rv, scipy.linalg
+        >>> adjoint = rv.adjoint_operator([[[1, 0], [0, 2]], [[3, 0], [0, 1]]])
+        >>> NullSpace.of(scipy.linalg.null_space(adjoint.dense()), adjoint).d.shape
+        (2, 2, 2)
+        """
+        columns, (_, dim_u, dim_v) = as_inexact(vectors, "vectors"), dimensions(operator.stack)
+        if columns.ndim != 2 or len(columns) != operator.shape[1] or not columns.size:
+            raise ValueError(
+                f"vectors must be columns of length {operator.shape[1]}, not shape {columns.shape}"
+            )
+        return NullSpace(*_pairs(columns.T, dim_u, dim_v), None, operator.frame)
 
     @property
-    def rows(self) -> Array:
+    def rows(self) -> Inexact[Array, "s u*u+v*v"]:
         """The basis with each pair flattened into one row."""
         return jnp.concatenate([x.reshape(len(x), -1) for x in (self.d, self.e)], axis=1)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FactoredNullSpace(HasMargins):
+    """The span of s pairs of block projectors, held in O(n²) memory as their common eigenvectors.
+
+    Attributes:
+        eigenvectors: :class:`Blocks` in whitened coordinates. Their ``u_projectors`` and
+            ``v_projectors`` are a basis of the null space.
+        margins: The solver's :class:`Margins`.
+        frame: How to undo the whitening.
+    """
+
+    eigenvectors: Blocks = field(repr=False)
+    margins: Margins
+    frame: Frame = field(repr=False)
+
+
+def _pairs(rows: Array, dim_u: int, dim_v: int) -> tuple[Array, Array]:
+    d, e = jnp.split(rows, [dim_u**2], axis=1)
+    return d.reshape(-1, dim_u, dim_u), e.reshape(-1, dim_v, dim_v)
+
+
+def orthonormal_pairs(space: NullSpace) -> tuple[Array, Array]:
+    """The arrays d and e of an orthonormal basis of the same span."""
+    return _pairs(orthonormalize(space.rows.T).basis.T, space.d.shape[1], space.e.shape[1])
+
+
+@overload
+def null_space(
+    operator: AdjointOperator,
+    num_blocks: int,
+    *,
+    reduced: bool = ...,
+    solver: Literal["auto", "dense", "iterative"] = ...,
+) -> NullSpace: ...
+@overload
+def null_space(
+    operator: AdjointOperator,
+    num_blocks: int,
+    *,
+    reduced: bool = ...,
+    solver: Solver,
+    dims: Dims | None = ...,
+    tol: float = ...,
+    key: Array | None = ...,
+) -> NullSpace | FactoredNullSpace: ...
 @entry_point
 @maskable
-@partial(jax.jit, static_argnames=("num_blocks", "solver"))
-def null_space(operator: AdjointOperator, num_blocks: int, *, solver: Solver = "auto") -> NullSpace:
+def null_space(
+    operator: AdjointOperator,
+    num_blocks: int,
+    *,
+    reduced: bool = False,
+    solver: Solver = "auto",
+    dims: Dims | None = None,
+    tol: float = START_TOL,
+    key: Array | None = None,
+) -> NullSpace | FactoredNullSpace:
     """The span of the ``num_blocks`` lowest right singular vectors of an adjoint operator.
 
-    For a whitened operator the singular vectors are those of D ↦ min over E of A(D, E).
-    ``"dense"`` factors a matrix with (dim U)² rows; ``"iterative"`` is matrix-free.
+    Args:
+        operator: From :func:`adjoint_operator`.
+        num_blocks: The dimension s of the span, static.
+        reduced: Whether to eliminate E, and minimise min_E ‖A(D, E)‖ / ‖(B_i D)_i‖ in place of
+            ‖A(D, E)‖ / ‖(D, E)‖. On exact data the span is the same.
+        solver: "dense" is inverse iteration with a Cholesky factor of dim U² rows, "iterative"
+            is matrix-free LOBPCG, and "auto" picks between those two by size. "element" always
+            whitens and reduces. It diagonalises one element of the algebra and corrects the
+            eigenvectors by Gauss–Newton steps, so its cost does not grow with s, but it needs
+            distinct blocks and bears less noise.
+        dims: The block sizes, if they are known. They only make "element" quicker.
+        tol: "element" stops at this share of the residual. The others go on to rounding.
+        key: For the random element of "element". None stands for one fixed key.
+
+    Returns:
+        A :class:`NullSpace`, with ``d`` of shape (s, dim U, dim U) and ``e`` of shape
+        (s, dim V, dim V); or from "element", a :class:`FactoredNullSpace`.
+
+    >>> import rvsd_jax as rv
+    >>> truth = rv.planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4)
+    >>> algebra = null_space(rv.adjoint_operator(truth.operators), 2)
+    >>> algebra.d.shape, bool(algebra.floor < algebra.gap / 100)
+    ((2, 5, 5), True)
     """
-    stack = operator.stack
-    most = max(1, min(stack.shape[::2]) ** 2 - 1)
-    if positive_integer("num_blocks", num_blocks) > most:
-        raise ValueError(
-            f"operators of this size have room for {most} null vectors, not {num_blocks}"
-        )
-    form = FullForm.of(stack) if operator.frame is None else ReducedForm.of(stack)
-    fixed = lax.stop_gradient(form)
-    dense = choose_solver(solver, stack.shape, stack.dtype, num_blocks) == "dense"
-    identity = fixed.identity()
-    if len(identity) == 1:
-        one = jnp.ones((), stack.real.dtype)
-        found = Lowest(jnp.ones_like(identity)[:, None], 0 * one, one, jnp.asarray(True))
-    else:
-        found = (inverse_iteration if dense else lobpcg).lowest(fixed, num_blocks)
+    stack, count = operator.stack, positive_integer("num_blocks", num_blocks)
+    _, dim_u, dim_v = dimensions(stack)
+    most = min(dim_u, dim_v) if solver == "element" else max(1, min(dim_u, dim_v) ** 2 - 1)
+    if count > most:
+        raise ValueError(f"operators of this size have room for {most} null vectors, not {count}")
+    sizes = check_sizes(dims, (count, dim_u, dim_v))
+    solver = choose_solver(solver, stack.shape, stack.dtype, count)
+    if solver == "element":
+        return _factored(operator, count, sizes, check_tol(tol), key)
+    return _explicit(operator, count, bool(reduced), solver == "dense")
 
-    start = found.vectors
-    vectors = as_root(
-        lambda x: invariant_equation(start, x, apply_columns(form, x)[0]),
-        start,
-        lambda _, b: (_dense_sylvester if dense else _iterative_sylvester)(fixed, start, b),
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _explicit(operator: AdjointOperator, count: int, reduced: bool, dense: bool) -> NullSpace:
+    stack, frame = operator.stack, operator.frame
+    form = ReducedForm.of(stack, orthonormal=frame is not None) if reduced else FullForm.of(stack)
+    found = lowest_eigenspace(form, count, dense)
+    maps = frame or lax.stop_gradient((form.coupling.u_map, form.coupling.v_map))
+    floor, gap = jnp.sqrt(found.last), jnp.sqrt(found.following)
+    margins = Margins(
+        floor, gap, found.converged, balance(*maps), jnp.asarray(reduced), jnp.asarray(False)
     )
-    d, e = jax.vmap(form.pair)(vectors.T)
-    flat = jnp.concatenate([d.reshape(num_blocks, -1), e.reshape(num_blocks, -1)], axis=1)
-    d_rows, e_rows = jnp.split(orthonormalize(flat.T).basis.T, [d[0].size], axis=1)
-    return NullSpace(
-        d=d_rows.reshape(d.shape),
-        e=e_rows.reshape(e.shape),
-        floor=jnp.sqrt(found.last),
-        gap=jnp.sqrt(found.following),
-        converged=found.converged,
-        balance=balance(*(operator.frame or (fixed.coupling.u_map, fixed.coupling.v_map))),
-        frame=operator.frame,
+    d, e = orthonormal_pairs(NullSpace(*jax.vmap(form.pair)(found.vectors.T)))
+    return NullSpace(d, e, margins, frame)
+
+
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _factored(
+    operator: AdjointOperator, count: int, sizes: Sizes | None, tol: float, key: Array | None
+) -> FactoredNullSpace:
+    stack, frame = (operator.stack, operator.frame) if operator.frame else whiten(operator.stack)
+    found, yes = common_eigenbasis(stack, count, sizes, tol, key), jnp.asarray(True)
+    return FactoredNullSpace(
+        Blocks(found.u_basis, found.u_labels, found.v_basis, found.v_labels, count, None),
+        Margins(found.floor, found.gap, found.converged, balance(*frame), yes, yes),
+        frame,
     )
-
-
-def _sylvester(dense: bool, form: NormalForm, basis: Array, b: Array) -> Array:
-    """Solve H x − x (basisᴴ H basis) = b across the gap, and x = b along the basis."""
-    precondition = factored(form) if dense else lobpcg.preconditioner(form)
-    ritz = cross(basis, apply_columns(form, basis)[0])
-
-    def across(x: Array) -> Array:
-        return x - matmul(basis, cross(basis, x))
-
-    x = solve_to_rounding(
-        lambda x: across(apply_columns(form, x)[0] - matmul(x, ritz)),
-        across(across(b)),
-        lambda r: across(precondition(across(r))),
-        lobpcg.MAX_STEPS,
-    )
-    return x + b - across(b)
-
-
-_dense_sylvester = chunked(partial(_sylvester, True), inverse_iteration.chunk_size)
-_iterative_sylvester = partial(_sylvester, False)

@@ -1,23 +1,23 @@
 """Checks on shapes and options. All of them run at trace time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
 from jax import Array
 
-from rvsd_jax.backend.cpu import DENSE_UP_TO
-from rvsd_jax.linalg.checks import check_choice, positive_integer
+from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.inputs import as_inexact
-from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.linalg.shapes import Sizes
+from rvsd_jax.linalg.shapes import Matrix, Operators, Sizes
 
 Method = Literal["published", "spectral", "refined"]
-Solver = Literal["auto", "dense", "iterative"]
+Solver = Literal["auto", "dense", "iterative", "element"]
+OwnMethod = Callable[[Operators, int, Array], Any]
+"""From the operators, the number of blocks and a key to bases of the blocks."""
 Dims = Sequence[int | Sequence[int]]
 
 
-def check_operators(operators: Any) -> Array:
+def check_operators(operators: Any) -> Operators:
     """The operators as an inexact array of shape (m, dim V, dim U)."""
     array = as_inexact(operators, "operators")
     if array.ndim != 3 or array.size == 0:
@@ -41,8 +41,37 @@ def check_count(num_blocks: Any, dim_u: int, dim_v: int) -> int:
     return count
 
 
+def check_sizes(dims: Dims | None, held: tuple[int, ...]) -> Sizes | None:
+    """Require sizes that add up to the (blocks, dim U, dim V) of a null space."""
+    if dims is None:
+        return None
+    sizes = block_sizes(dims)
+    asked = (len(sizes), *map(sum, zip(*sizes, strict=True)))
+    if asked != held:
+        raise ValueError(f"dims give (blocks, dim U, dim V) = {asked}; the space has {held}")
+    return sizes
+
+
+def check_dimension(
+    space: str, name: str, ambient: int, columns: Matrix | None, asked: int | None
+) -> int:
+    """The dimension of U or V, checked against the shapes."""
+    available = ambient
+    if columns is not None:
+        if columns.ndim != 2 or len(columns) != ambient or columns.size == 0:
+            raise ValueError(
+                f"{name} must hold columns of length {ambient} that span {space}, "
+                f"not shape {columns.shape}"
+            )
+        available = min(columns.shape)
+    if asked is not None and asked > available:
+        source = "the operators have" if columns is None else f"{name} has"
+        raise ValueError(f"dims add up to dim {space} = {asked}, but {source} only {available}")
+    return asked or available
+
+
 def check_tol(tol: float | None) -> float | None:
-    """Require a relative size of the noise, or None."""
+    """Require a relative size, or None."""
     if tol is not None and not 0 <= tol < 1:
         raise ValueError(f"tol must be a relative size from 0 to below 1, not {tol}")
     return None if tol is None else float(tol)
@@ -59,16 +88,3 @@ def block_sizes(dims: Dims) -> Sizes:
             raise ValueError(f"each of dims must be a size or a pair (dim U, dim V), not {entry!r}")
         sizes.append((positive_integer("dims", pair[0]), positive_integer("dims", pair[1])))
     return tuple(sizes)
-
-
-def choose_solver(solver: Solver, shape: tuple[int, ...], dtype: Any, vectors: int) -> Solver:
-    """Resolve "auto", and refuse a solver whose ``vectors`` null vectors cannot fit in memory."""
-    check_choice("solver", solver, Solver)
-    dim_u = shape[2]
-    if solver == "dense" or (solver == "auto" and dim_u <= DENSE_UP_TO):
-        advice = 'use solver="iterative"'
-        require_memory(3 * dim_u**4, dtype, f"the dense solver at dim U = {dim_u}", advice)
-        return "dense"
-    stack = max(shape[0], dim_u) ** 2 * shape[1]
-    require_memory(12 * (vectors + 1) * stack, dtype, "the iterative solver")
-    return "iterative"

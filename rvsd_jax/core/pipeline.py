@@ -1,5 +1,6 @@
 """``decompose``: the stages in order."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -9,52 +10,61 @@ from jax.typing import ArrayLike
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
-from rvsd_jax.core.alignment import split_large
-from rvsd_jax.core.eigen_split import eigen_split
-from rvsd_jax.core.null_space import NullSpace, null_space
-from rvsd_jax.core.options import Dims, Method, Solver, check_tol
-from rvsd_jax.core.problem import Plan, Problem, check_arrays, make_plan, prepare
-from rvsd_jax.core.refinement import refine
-from rvsd_jax.core.report import Fit, read_blocks, report
+from rvsd_jax.core.adjoint import adjoint_operator
+from rvsd_jax.core.eigen_split import Split, eigen_split
+from rvsd_jax.core.fit import read_blocks, report
+from rvsd_jax.core.null_space import null_space
+from rvsd_jax.core.options import Dims, Method, OwnMethod, Solver, check_tol
+from rvsd_jax.core.own_method import run_own_method
+from rvsd_jax.core.plan import Plan, check_arrays, make_plan
+from rvsd_jax.core.problem import prepare
+from rvsd_jax.core.restarts import Start, refine_best_start
 from rvsd_jax.core.result import Decomposition, DecompositionError, checked
-from rvsd_jax.core.status import Margins
 from rvsd_jax.core.unknown_count import discover, doubt_of
-from rvsd_jax.linalg.stacks import to_stack
+from rvsd_jax.core.weights import check_weights, unweighted, weighted
+from rvsd_jax.linalg.shapes import Matrix, Operators
 
 
-def split_algebra(
-    plan: Plan, problem: Problem, algebra: NullSpace, key: Array | None, evenness: Any = 0.0
-) -> tuple[Fit, Margins]:
-    """Stage 3, and the fit of the blocks that it finds."""
-    split = eigen_split(algebra, dims=plan.sizes, key=key, evenness=evenness)
-    margins = Margins(algebra.floor, algebra.gap, algebra.converged, algebra.balance)
-    return read_blocks(problem, split, margins), margins
-
-
-def _find_blocks(
-    plan: Plan, problem: Problem, adjoint: AdjointOperator, key: Array | None, evenness: Any = 0.0
-) -> tuple[Fit, Margins]:
-    if plan.one_element:
-        precision = 1e-4 if plan.method == "refined" else plan.precision
-        split, margins = split_large(adjoint, plan.num_blocks, plan.sizes, precision, key)
-        return read_blocks(problem, split, margins), margins
-    algebra = null_space(adjoint, plan.num_blocks, solver=plan.solver)
-    return split_algebra(plan, problem, algebra, key, evenness)
+def find_blocks(plan: Plan, operators: Operators, start: Start) -> Split:
+    """Stages 1 to 3. The "published" method leaves each of their improvements off."""
+    improved = plan.method != "published"
+    adjoint = adjoint_operator(operators, whiten=improved and start.passes)
+    algebra = null_space(
+        adjoint,
+        plan.num_blocks,
+        reduced=improved,
+        solver=plan.solver,
+        dims=plan.sizes,
+        tol=plan.algebra_tol,
+        key=start.key,
+    )
+    return eigen_split(
+        algebra, dims=plan.sizes, spaced=improved, evenness=start.evenness, key=start.key
+    )
 
 
 @partial(jax.jit, static_argnums=0)
-def run(
-    plan: Plan, operators: Array, domain: Array | None, codomain: Array | None, key: Array | None
+def _run_stages(
+    plan: Plan, operators: Operators, domain: Any, codomain: Any, key: Array | None
 ) -> Decomposition:
-    """The compiled pipeline."""
     problem = prepare(plan, operators, domain, codomain)
-    if plan.method == "refined":
-        fit, margins = refine(_find_blocks, plan, problem, key)
-    else:
-        adjoint = adjoint_operator(to_stack(problem.stack), whiten=plan.method == "spectral")
-        fit, margins = _find_blocks(plan, problem, adjoint, key)
-    return report(plan, problem, fit, margins)
+    if plan.method == "refined":  # Stage 4, from further starts too if the first is in doubt.
+        return refine_best_start(plan, problem, find_blocks, key)
+    split = find_blocks(plan, problem.operators, Start(key))
+    return report(problem, read_blocks(problem, split))
+
+
+def run(
+    plan: Plan,
+    operators: Operators,
+    domain: Matrix | None,
+    codomain: Matrix | None,
+    key: Array | None,
+) -> Decomposition:
+    """Carry out a plan on checked arrays. A failure shows only in the result's status."""
+    if callable(plan.method):
+        return run_own_method(plan.method, plan, operators, domain, codomain, key)
+    return _run_stages(plan, operators, domain, codomain, key)
 
 
 @entry_point
@@ -66,7 +76,8 @@ def decompose(
     dims: Dims | None = None,
     domain: ArrayLike | None = None,
     codomain: ArrayLike | None = None,
-    method: Method = "refined",
+    weights: ArrayLike | None = None,
+    method: Method | OwnMethod = "refined",
     solver: Solver = "auto",
     tol: float | None = None,
     key: Array | None = None,
@@ -74,7 +85,8 @@ def decompose(
 ) -> Decomposition:
     """Find direct sums U = ⊕U_j and V = ⊕V_j with B_i U_j ⊆ V_j, from noisy operators B_i.
 
-    Works under jit, vmap and both modes of differentiation, to any order.
+    With a count or ``dims`` it works under jit, vmap and both modes of differentiation, to any
+    order.
 
     Args:
         operators: Shape (m, dim V, dim U), real or complex. The result has the same dtype.
@@ -85,15 +97,27 @@ def decompose(
             this order. If they add up to less than the shape, U and V are dominant subspaces.
         domain: Columns that span a noisy U inside the operators' input space.
         codomain: Columns that span a noisy V inside their output space.
+        weights: Shape (m,), positive. The fit minimises Σ w_i² ‖B_i − model_i‖_F², so the best
+            w_i is 1 over the standard deviation of the noise in B_i. Only their ratios matter.
         method: "published" is the algorithm of Chandra, Garg, Kayal, Mittal and Sinha
             (ITCS 2024). "spectral" whitens first and spaces the eigenvalues evenly. "refined"
-            then fits least squares, which is as accurate as the data allow.
-        solver: "dense" factorises, "iterative" is matrix-free, "auto" picks by size.
-        tol: With no count, the relative size of the noise, which picks one of the result's
-            ``levels``. If None it is read from the data; 0 accepts only exact blocks.
+            then fits least squares, which is as accurate as the data allow. Your own
+            ``method(operators, num_blocks, key)`` returns anything that :func:`refine` takes
+            as a start; its blocks are ordered and judged, but not changed.
+        solver: Of :func:`null_space`. Unless it is "dense", the spectral and refined methods
+            take "element" above dim U = 32.
+        tol: Static. With a count or ``dims``, the last iteration stops within this share of the
+            residual from its limit; exact data are always solved to rounding. None stands for
+            1e-8, which suits finite differences, relaxed smoothly from dim U = 128 to reach 1e-2
+            at 256. With no count it is instead the relative size of the noise, which picks one of
+            the result's ``levels``: None reads it from the data, and 0 accepts only exact blocks.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: Whether a failure raises (plain call) or gives NaN bases (under a
             transformation). With False it returns the best effort; read ``status``.
+
+    Returns:
+        A :class:`Decomposition`, with ``u_basis`` of shape (dim U, dim U), ``v_basis`` of shape
+        (dim V, dim V), ``blocks`` of shape (m, dim V, dim U), and the verdict.
 
     Raises:
         ValueError: A shape or an option is wrong, or the problem cannot fit in memory.
@@ -104,19 +128,26 @@ def decompose(
     >>> rv.decompose(truth.operators, 2).sizes.tolist()
     [[2, 2], [3, 3]]
     """
-    if num_blocks is None and dims is None:
-        check_arrays(operators, domain, codomain, method, solver)
-        options: dict[str, Any] = {"method": method, "solver": solver, "key": key, "check": False}
+    if weights is not None:
+        operators, weights = check_weights(operators, weights)
+        operators = weighted(operators, weights)
 
-        def solve(count: int, b: Any, u: Any, v: Any) -> Decomposition:
-            return decompose(b, count, domain=u, codomain=v, **options)
+    def solve(count: int | None, b: Any, u: Any, v: Any, tol: float | None = None) -> Decomposition:
+        plan, arrays = make_plan(b, count, dims, u, v, method, solver, tol)
+        return run(plan, *arrays, key)
 
-        result = discover(operators, domain, codomain, check_tol(tol), key, solve)
-        if check and (doubt := doubt_of(result)):
-            raise DecompositionError(result, doubt)
-    elif tol is not None:
-        raise ValueError("tol picks among the counts that the data support: give it or the count")
-    else:
-        plan, arrays = make_plan(operators, num_blocks, dims, domain, codomain, method, solver)
-        result = run(plan, *arrays, key)
+    if num_blocks is not None or dims is not None:
+        result = unweighted(solve(num_blocks, operators, domain, codomain, tol), weights)
+        return checked(result) if check else result
+
+    check_arrays(operators, domain, codomain, method, solver)
+    result = discover(operators, domain, codomain, check_tol(tol), key, solve)
+    if weights is not None and result.ok and result.copies is None:
+        # The search may have fitted in units of its own choice, but the weights prescribe them.
+        fitted = solve(result.num_blocks, operators, domain, codomain)
+        if fitted.ok:
+            result = replace(fitted, levels=result.levels, next_residual=result.next_residual)
+    result = unweighted(result, weights)
+    if check and (doubt := doubt_of(result)):
+        raise DecompositionError(result, doubt)
     return checked(result) if check else result

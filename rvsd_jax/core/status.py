@@ -1,10 +1,10 @@
 """Why a decomposition failed, and what to try."""
 
 from enum import IntEnum
-from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+
+from rvsd_jax.linalg.shapes import Flag, Integer
 
 
 class Status(IntEnum):
@@ -57,16 +57,7 @@ _MESSAGES = {
 }
 
 
-class Margins(NamedTuple):
-    """The adjoint operator's s-th and (s+1)-th smallest singular values, as in NullSpace."""
-
-    floor: Array
-    gap: Array
-    converged: Array
-    balance: Array
-
-
-def first_failure(*checks: tuple[Status, Array | bool]) -> Array:
+def first_failure(*checks: tuple[Status, Flag | bool]) -> Integer:
     """The status of the first check that does not hold, or OK."""
     status = jnp.int32(Status.OK)
     for code, holds in reversed(checks):
@@ -74,6 +65,6 @@ def first_failure(*checks: tuple[Status, Array | bool]) -> Array:
     return status
 
 
-def either_failure(first: Array, second: Array) -> Array:
+def either_failure(first: Integer, second: Integer) -> Integer:
     """The first status unless it is OK, and then the second."""
     return jnp.where(first == int(Status.OK), second, first)

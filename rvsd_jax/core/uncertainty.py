@@ -1,27 +1,34 @@
 """How far noise moves the blocks, to first order: the Cramér–Rao error and error bars."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Float, Inexact
 
-from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.core.blocks import Blocks, Subspaces, as_blocks, check_fit
 from rvsd_jax.core.options import check_operators
-from rvsd_jax.core.result import Blocks, Decomposition
+from rvsd_jax.core.result import Decomposition
+from rvsd_jax.core.weights import check_weights, weighted
 from rvsd_jax.linalg.arrays import cross, dagger, epsilon, inner, matmul, probe, safe_sqrt
 from rvsd_jax.linalg.factors import left_inverse, on_label, orthonormalize
-from rvsd_jax.linalg.inputs import converts
+from rvsd_jax.linalg.shapes import Matrix, Operators, PerBlock, Scalar, Stack, Weights
 from rvsd_jax.linalg.spectra import largest_eigenvalues
 from rvsd_jax.linalg.stacks import on_blocks, premultiply, times, to_stack
 from rvsd_jax.solvers.variable_projection import BlockModel, Factors
 
 _RTOL = 3e-4
-_LEAK = 0.3
+_LEAK = 0.3  # Operators with more than this share of their norm across U do not vanish there.
 _SAMPLES = 12
+_SAMPLED_DIMENSIONS = 128
 
 
-def responses(model: BlockModel, point: Factors, changes: Array, count: int) -> tuple[Array, Array]:
+def responses(
+    model: BlockModel, point: Factors, changes: Inexact[Array, "k v m u"], count: int
+) -> tuple[Float[Array, "k s"], Float[Array, " k"]]:
     """For each change in the data, the distance that one Gauss–Newton step moves each U_j.
 
     Also returns the squared norm of what each step leaves unexplained.
@@ -31,7 +38,7 @@ def responses(model: BlockModel, point: Factors, changes: Array, count: int) -> 
     basis, transform = orthonormalize(dual, model.u_labels)
     one = jnp.ones((), dual.real.dtype)
 
-    def respond(change: Array) -> tuple[Array, Array]:
+    def respond(change: Stack) -> tuple[PerBlock, Scalar]:
         misfit = at.outside(at.outside(change))
         gradient = model.pull_back(point, at, misfit)
         step = solve(gradient, 0 * one, _RTOL * one)
@@ -47,8 +54,8 @@ def responses(model: BlockModel, point: Factors, changes: Array, count: int) -> 
 
 
 def predicted_errors(
-    model: BlockModel, point: Factors, count: int, samples: int, keep: Array | None = None
-) -> Array:
+    model: BlockModel, point: Factors, count: int, samples: int, keep: Matrix | None = None
+) -> PerBlock:
     """Each U_j's likely distance from the truth. ``keep`` projects the data's columns.
 
     The distance to the least-squares fit and that fit's own error are uncorrelated, so they add
@@ -56,13 +63,13 @@ def predicted_errors(
     """
     data, dim_u = model.data, len(point.rows)
     # The larger the problem, the less its error varies from one sample to the next.
-    samples = min(samples, max(1, 4 * DENSE_UP_TO // dim_u))
+    samples = min(samples, max(1, _SAMPLED_DIMENSIONS // dim_u))
     noise = probe((samples, *data.shape), data.dtype, stream=3)
     if jnp.iscomplexobj(data):
         noise = (noise + 1j * probe(noise.shape, data.dtype, stream=4)) / 2**0.5
     noise = noise if keep is None else matmul(noise, keep)
     distances, unexplained = responses(model, point, jnp.concatenate([data[None], noise]), count)
-    # What is left of unit noise counts the degrees of freedom.
+    # The squared misfit that unit noise leaves estimates the degrees of freedom.
     freedom = jnp.maximum(jnp.mean(unexplained[1:]), 1e-3)
     variance = jnp.maximum(unexplained[0], 0) / freedom + epsilon(data) ** 2 / (4 * data.size)
     typical = jnp.exp(jnp.mean(jnp.log(distances[1:]), axis=0))
@@ -70,7 +77,7 @@ def predicted_errors(
     return jnp.minimum(jnp.nan_to_num(total, nan=1), 1)
 
 
-def _model_at(stack: Array, blocks: Blocks) -> tuple[BlockModel, Factors, Array]:
+def _model_at(stack: Stack, blocks: Blocks) -> tuple[BlockModel, Factors, Scalar]:
     """The model of a stack, the point that the bases give, and the stack's norm."""
     largest = jnp.max(jnp.abs(stack))
     norm = jnp.sqrt(inner(stack / largest, stack / largest)) * largest
@@ -83,26 +90,56 @@ def _model_at(stack: Array, blocks: Blocks) -> tuple[BlockModel, Factors, Array]
     return model, model.normalize(Factors(inside, left_inverse(blocks.u_basis))), norm
 
 
-def _check(operators: ArrayLike, blocks: Blocks) -> Array:
+def _stack_for(operators: ArrayLike, blocks: Blocks) -> Stack:
     array = check_operators(operators)
-    held = blocks.v_basis.shape[:-1] + blocks.u_basis.shape[:-1]
-    if array.shape[1:] != held:
-        raise ValueError(f"the operators have shape {array.shape}, but the bases fit (m, *{held})")
+    check_fit(array, blocks)
     return to_stack(array).astype(blocks.u_basis.dtype)
 
 
 @entry_point
-@converts("operators")
-@jax.jit
-def error_estimate(operators: ArrayLike, result: Decomposition) -> Array:
+def error_estimate(
+    operators: ArrayLike,
+    result: Blocks | tuple[Subspaces, Subspaces],
+    *,
+    weights: ArrayLike | None = None,
+) -> PerBlock:
     """The predicted distance of each U_j from the truth, from the noisy data alone.
 
-    It holds for any method, includes rounding, and assumes noise of equal size in every entry.
-    The result has shape (s,), is at most 1, and has no derivative.
+    It holds for any method, includes rounding, and assumes noise of equal size in every entry of
+    the weighted operators. Works under jit and vmap, and has no derivative.
+
+    Args:
+        operators: The noisy operators, with shape (m, dim V, dim U).
+        result: A :class:`Decomposition`, a :class:`Split`, or any start of :func:`refine`.
+        weights: Shape (m,): 1 over each operator's noise level, up to a common factor. If None,
+            they are those that the decomposition was made with.
+
+    Returns:
+        Shape (s,): the likely :func:`subspace_distance` of each block, at most 1.
+
+    >>> import rvsd_jax as rv
+    >>> truth = rv.planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4)
+    >>> out = rv.decompose(truth.operators, 2)
+    >>> bool(1e-5 < error_estimate(truth.operators, out).max() < 1e-3)
+    True
     """
-    stack, result = lax.stop_gradient((_check(operators, result), result))
-    keep = None
-    if result.domain_given:
+    array, blocks = check_operators(operators), as_blocks(result, "result")
+    if weights is None and isinstance(blocks, Decomposition):
+        weights = blocks.weights
+    if weights is not None:
+        array, weights = check_weights(array, weights)
+    return _estimate(array, blocks, weights)
+
+
+@jax.jit
+def _estimate(operators: Operators, result: Blocks, weights: Weights | None) -> PerBlock:
+    operators, result, weights = lax.stop_gradient((operators, result, weights))
+    if weights is not None:
+        operators = weighted(operators, weights)
+        if isinstance(result, Decomposition):
+            result = replace(result, blocks=weighted(result.blocks, weights))
+    stack, keep = _stack_for(operators, result), None
+    if isinstance(result, Decomposition) and result.domain_given:
         # Operators that vanish across U reveal the error in the domain; others say nothing of it.
         span, stack = orthonormalize(result.u_basis).basis, stack / jnp.max(jnp.abs(stack))
         inside = times(stack, span)
@@ -114,8 +151,8 @@ def error_estimate(operators: ArrayLike, result: Decomposition) -> Array:
 
 
 @jax.jit
-def first_order_error(clean: ArrayLike, perturbed: ArrayLike, truth: Blocks) -> Array:
+def first_order_error(clean: ArrayLike, perturbed: ArrayLike, truth: Blocks) -> PerBlock:
     """The distance that one Gauss–Newton step from the true factors moves each U_j."""
-    clean, perturbed = (lax.stop_gradient(_check(x, truth)) for x in (clean, perturbed))
+    clean, perturbed = (lax.stop_gradient(_stack_for(x, truth)) for x in (clean, perturbed))
     model, point, norm = _model_at(clean, lax.stop_gradient(truth))
     return responses(model, point, ((perturbed - clean) / norm)[None], truth.num_blocks)[0][0]

@@ -9,9 +9,9 @@ import numpy as np
 import scipy
 from jax import Array
 
-from rvsd_jax.core.report import TRUSTED
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.status import Status
+from rvsd_jax.core.verdict import TRUSTED
 from rvsd_jax.discovery.findings import Findings
 from rvsd_jax.discovery.precision import stored_precision
 from rvsd_jax.discovery.search import search

@@ -84,6 +84,16 @@ def epsilon(a: Array) -> float:
     return float(jnp.finfo(a.dtype).eps)
 
 
+def rounding_level(a: Array) -> float:
+    """The relative size below which a computed number cannot be told from 0: 30 epsilons."""
+    return 30 * epsilon(a)
+
+
+def gram_rounding_level(a: Array) -> float:
+    """The same for a singular value that is computed from its square: 30 √epsilon."""
+    return float(30 * epsilon(a) ** 0.5)
+
+
 def tolerance(a: Array) -> float:
     """Where iterations stop: 5e-14 in float64 and 1e-6 in float32."""
     return float(epsilon(a) ** 0.85)
@@ -104,6 +114,12 @@ def as_key(key: Any) -> Array:
     key = 0 if key is None else key
     is_seed = jnp.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer)
     return jax.random.key(key) if is_seed else key
+
+
+def standard_normal(key: Array | None, shape: tuple[int, ...], like: Array) -> Array:
+    """Gaussian entries, complex if ``like`` is, and the same in single and double precision."""
+    dtype = jnp.complex64 if jnp.iscomplexobj(like) else jnp.float32
+    return jax.random.normal(as_key(key), shape, dtype).astype(like.dtype)
 
 
 def generator(key: Array | None) -> np.random.Generator:

@@ -1,8 +1,10 @@
-"""Dominant singular subspaces, with derivatives that survive repeated singular values.
+"""Invariant subspaces, with derivatives that survive repeated eigenvalues.
 
 The stock ``svd`` and ``eigh`` derivatives divide by every difference of values. A subspace
 depends only on the differences across the cut, so only those are used here.
 """
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +13,27 @@ from jax import Array
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, dagger, matmul
-from rvsd_jax.linalg.implicit import self_adjoint_solve
+from rvsd_jax.linalg.implicit import as_root, self_adjoint_solve
+from rvsd_jax.linalg.shapes import Matrix
+
+
+def invariant_subspace(
+    apply: Callable[[Matrix], Matrix], basis: Matrix, solve: Callable[[Matrix], Matrix]
+) -> Matrix:
+    """A known orthonormal basis of the lowest eigenspace of H, with the derivatives of its span.
+
+    ``apply`` is the Hermitian map H on columns, and the derivatives are in what it closes over.
+    The columns X that are returned solve H X = X (basisᴴ H X) with basisᴴ X = I. ``solve(b)``
+    inverts that equation's Jacobian, which is positive definite: across the basis it solves
+    H x − x (basisᴴ H basis) = b, and along the basis x = b.
+    """
+
+    def equation(x: Matrix) -> Matrix:
+        image = apply(x)
+        shifted = image - matmul(x, cross(basis, image))
+        return shifted - matmul(basis, cross(basis, shifted - (x - basis)))
+
+    return as_root(equation, basis, lambda _, b: solve(b))
 
 
 def dominant_projector(a: Array, rank: Array) -> Array:
@@ -46,13 +68,3 @@ def _projector_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> t
 
     half = self_adjoint_solve(sylvester, across(tangents[0]), solve)
     return projector, half + dagger(half)
-
-
-def invariant_equation(start: Array, x: Array, image: Array) -> Array:
-    """Zero when the columns ``x``, with startᴴ x = I, span an invariant subspace.
-
-    ``image`` is a Hermitian map applied to ``x``. At a root x = start the Jacobian is
-    self-adjoint, and positive definite if the subspace holds the lowest eigenvalues.
-    """
-    shifted = image - matmul(x, cross(start, image))
-    return shifted - matmul(start, cross(start, shifted - (x - start)))

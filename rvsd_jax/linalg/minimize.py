@@ -57,7 +57,7 @@ class _State(NamedTuple):
 
 
 def levenberg_marquardt(
-    problem: LeastSquares, start: Any, max_steps: int | Array, precision: float
+    problem: LeastSquares, start: Any, max_steps: int | Array, precision: float | Array
 ) -> Minimum:
     """Minimise from ``start``, without derivatives, to within ``precision`` times the residual.
 
@@ -84,11 +84,13 @@ def levenberg_marquardt(
         residual = jnp.sqrt(2 * loss)
         goal = jnp.maximum(tolerance(like), precision * residual)
         needed = jnp.maximum(residual, goal / (10 * state.remaining))
-        rtol = jnp.clip(needed, max(4e-4, precision / 10), 0.03)
+        rtol = jnp.clip(needed, jnp.maximum(4e-4, precision / 10), 0.03)
         direction = problem.solve(best, gradient, damping, rtol)
         length, promised = problem.length(best, direction), inner(gradient, direction) / 2
         rate = jnp.clip(length / state.length, rtol, 1)
-        accurate = length * rate <= goal
+        # Far from the minimum, most of the present residual is the start's error and not noise.
+        least = jnp.sqrt(2 * jnp.maximum(loss - promised, 0))
+        accurate = length * rate <= jnp.maximum(tolerance(like), precision * least)
         # Steps that have stopped shrinking this far down are rounding error.
         stalled = (rate == 1) & (promised < rounding)
         converged = (damping < 1e-2) & (accurate | stalled)

@@ -2,7 +2,6 @@
 
 from typing import TypeAlias
 
-import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float, Inexact, Int
 
@@ -23,10 +22,3 @@ Flag: TypeAlias = Bool[Array, ""]
 
 Sizes = tuple[tuple[int, int], ...]
 """The pair (dim U_j, dim V_j) of each block."""
-
-
-def size_labels(sizes: Sizes) -> tuple[np.ndarray, np.ndarray]:
-    """The block number of each column of the bases of U and of V."""
-    numbers = np.arange(len(sizes), dtype=np.int32)
-    dims_u, dims_v = zip(*sizes, strict=True)
-    return np.repeat(numbers, dims_u), np.repeat(numbers, dims_v)

@@ -153,7 +153,7 @@ def cur(
         num_columns: How many distinct columns to take.
         method: "pivot" greedily takes what reduces the error most, and needs no key. "leverage"
             samples by the leverage scores of this rank. "norm" samples by squared norm, in O(m n).
-        core: "optimal" is C⁺ A R⁺. "intersection" is the pseudo-inverse of a[rows][:, columns],
+        core: "optimal" is C⁺ A R⁺. "intersection" is the pseudo-inverse of ``a[rows][:, columns]``,
             which reads nothing else of ``a`` but can be far less accurate.
         key: For the sampling methods. None stands for one fixed key.
         check: Whether a plain call raises if the data are not finite. Otherwise ``u`` is NaN.

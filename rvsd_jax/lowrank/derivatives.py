@@ -9,8 +9,8 @@ from jax import Array, lax
 
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg.arrays import cross, dagger, epsilon, matmul, safe_divide
-from rvsd_jax.linalg.implicit import as_root, solve_to_rounding
-from rvsd_jax.linalg.invariant import invariant_equation
+from rvsd_jax.linalg.implicit import solve_to_rounding
+from rvsd_jax.linalg.invariant import invariant_subspace
 
 _MAX_STEPS = 2000
 _PARTING = 4e-9
@@ -37,7 +37,7 @@ def moving_subspace(
     tiny = ((30 * epsilon(values)) ** 2 if rounding is None else rounding) * values[0]
     weights = jnp.where(top > tiny, safe_divide(jnp.ones_like(top), top), 0)
 
-    def solve(_: object, b: Array) -> Array:
+    def solve(b: Array) -> Array:
         def across(x: Array) -> Array:
             return x - matmul(start, cross(start, x))
 
@@ -54,8 +54,7 @@ def moving_subspace(
         beyond = across(b) - matmul(rest, beside)
         return inside + matmul(rest, safe_divide(beside, gaps) * (weights > 0)) + beyond * weights
 
-    basis = as_root(lambda x: invariant_equation(start, x, -gram(x)), start, solve)
-    return _stays_orthonormal(basis)
+    return _stays_orthonormal(invariant_subspace(lambda x: -gram(x), start, solve))
 
 
 def _stays_orthonormal(basis: Array) -> Array:

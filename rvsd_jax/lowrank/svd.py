@@ -19,12 +19,12 @@ from rvsd_jax.linalg.arrays import (
     epsilon,
     is_traced,
     matmul,
-    poisoned,
     probe,
     safe_divide,
     safe_sqrt,
 )
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
+from rvsd_jax.linalg.failure import fail_unless
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.lowrank import krylov
 from rvsd_jax.lowrank.dense import right_spectrum
@@ -144,15 +144,17 @@ def check_rank(rank: Any, shape: tuple[int, ...]) -> int:
 def within_tolerance(result: Any, tol: float) -> Any:
     """Raise if a concrete iteration fell short; under a transformation, give NaN."""
     residual, ok = result.residual, result.ok
-    if is_traced(residual):
-        return jax.tree.map(lambda x: x if x is residual or x is ok else poisoned(x, ok), result)
-    require_finite("the data", reached := float(residual))
-    if not ok:
-        raise RuntimeError(
+
+    def error() -> RuntimeError:
+        require_finite("the data", reached := float(residual))
+        return RuntimeError(
             f"the iteration reached a residual of {reached:.2g}, not {tol:.2g}: the spectrum is "
             'flat; raise max_steps or tol, or use solver="exact"'
         )
-    return result
+
+    return jax.tree.map(
+        lambda x: x if x is residual or x is ok else fail_unless(ok, x, error), result
+    )
 
 
 def solve(

@@ -10,50 +10,52 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.linalg.arrays import cross, dagger, einsum, matmul, single_precision
+from rvsd_jax.linalg.arrays import cross, dagger, eye_like, matmul, single_precision
 from rvsd_jax.linalg.batching import anywhere
-from rvsd_jax.linalg.stacks import premultiply, sum_inner, sum_outer, times, whiten_u, whiten_v
+from rvsd_jax.linalg.shapes import Flag, Matrix, OnU, OnV, Stack
+from rvsd_jax.linalg.stacks import (
+    kronecker_gram,
+    premultiply,
+    sum_inner,
+    sum_outer,
+    times,
+    whiten_u,
+    whiten_v,
+)
+from rvsd_jax.solvers.mixed_precision import in_single
 from rvsd_jax.solvers.tiles import Tiling, sandwich
 
 
 class Coupling(NamedTuple):
     """The stacks left = B · u_map and right = v_map · B, whitened on that side."""
 
-    left: Array
-    right: Array
-    u_map: Array
-    v_map: Array
+    left: Stack
+    right: Stack
+    u_map: OnU
+    v_map: OnV
 
-    def forward(self, d: Array) -> Array:
+    def forward(self, d: OnU) -> OnV:
         """Φ(D̂)."""
         return sum_outer(times(self.left, d), self.right)
 
-    def backward(self, e: Array) -> Array:
+    def backward(self, e: OnV) -> OnU:
         """Φᴴ(Ê)."""
         return sum_inner(self.left, premultiply(e, self.right))
 
-    def schur(self, d: Array) -> Array:
+    def schur(self, d: OnU) -> OnU:
         """(I − ΦᴴΦ)(D̂)."""
         return d - self.backward(self.forward(d))
 
     def astype(self, dtype: Any) -> "Coupling":
         return Coupling(*(x.astype(dtype) for x in self))
 
-    def dense_schur(self, shift: float) -> Array:
+    def dense_schur(self, shift: float) -> Matrix:
         """The matrix of (1 + shift) I − ΦᴴΦ on D̂ flattened by rows."""
-        dim_v, m, dim_u = self.left.shape
-        if m <= dim_v:  # A sum of m² Kronecker products is the cheaper way.
-            on_left = einsum("aib,akc->ikbc", self.left.conj(), self.left)
-            on_right = einsum("aib,akc->ikbc", self.right, self.right.conj())
-            gram = einsum("ikac,ikbd->abcd", on_left, on_right)
-        else:
-            phi = einsum("pia,qib->pqab", self.left, self.right.conj())
-            gram = einsum("pqab,pqcd->abcd", phi.conj(), phi)
-        size = dim_u**2
-        return (1 + shift) * jnp.eye(size, dtype=gram.dtype) - gram.reshape(size, size)
+        gram = kronecker_gram(self.left, self.right)
+        return (1 + shift) * eye_like(gram) - gram
 
 
-def couple(stack: Array) -> Coupling:
+def couple(stack: Stack) -> Coupling:
     """The coupling of a stack of operators."""
     (left, u_map), (right, v_map) = whiten_u(stack), whiten_v(stack)
     return Coupling(left, right, u_map, v_map)
@@ -63,25 +65,24 @@ class QuickCoupling(NamedTuple):
     """A coupling whose products run in single precision while ``rough`` holds, and in tiles."""
 
     exact: Coupling
-    rough: Array
+    rough: Flag
     tiling: Tiling | None = None
     tiles: tuple[Array, Array] | None = None
 
     @staticmethod
     def of(exact: Coupling, tiling: Tiling | None) -> "QuickCoupling":
         """For the coupling of block-diagonal operators."""
-        single = single_precision(exact.left)
         if tiling is None:
             return QuickCoupling(exact, jnp.asarray(True))
-        tiles = tiling.pack(exact.left).astype(single), tiling.pack(exact.right).astype(single)
+        tiles = in_single((tiling.pack(exact.left), tiling.pack(exact.right)))
         return QuickCoupling(exact, jnp.asarray(True), tiling, tiles)
 
     @property
-    def u_map(self) -> Array:
+    def u_map(self) -> OnU:
         return self.exact.u_map
 
     @property
-    def v_map(self) -> Array:
+    def v_map(self) -> OnV:
         return self.exact.v_map
 
     def _run(self, x: Array, steps: str) -> Array:
@@ -116,23 +117,23 @@ class QuickCoupling(NamedTuple):
             choice = jnp.where(anywhere(~self.rough), len(branches) - 1, choice)
         return lax.switch(choice, branches)
 
-    def forward(self, d: Array) -> Array:
+    def forward(self, d: OnU) -> OnV:
         return self._run(d, "f")
 
-    def backward(self, e: Array) -> Array:
+    def backward(self, e: OnV) -> OnU:
         return self._run(e, "b")
 
-    def schur(self, d: Array) -> Array:
+    def schur(self, d: OnU) -> OnU:
         """(I − ΦᴴΦ)(D̂)."""
         return d - self._run(d, "fb")
 
 
-def eliminate(coupling: Coupling | QuickCoupling, on_d: Array, on_e: Array) -> tuple[Array, Array]:
+def eliminate(coupling: Coupling | QuickCoupling, on_d: OnU, on_e: OnV) -> tuple[OnU, OnV]:
     """From a right side of AᴴA: the Schur complement's right side, and the part for Ê."""
     e = matmul(on_e, dagger(coupling.v_map))
     return cross(coupling.u_map, on_d) + coupling.backward(e), e
 
 
-def substitute(coupling: Coupling | QuickCoupling, d: Array, e: Array) -> tuple[Array, Array]:
+def substitute(coupling: Coupling | QuickCoupling, d: OnU, e: OnV) -> tuple[OnU, OnV]:
     """The solution (D, E), from the Schur complement's solution and the part for Ê."""
     return matmul(coupling.u_map, d), matmul(e + coupling.forward(d), coupling.v_map)

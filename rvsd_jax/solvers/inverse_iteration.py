@@ -2,7 +2,7 @@
 
 The inverse only preconditions: each step corrects against the unsquared residual in the working
 precision. A quick single-precision inverse therefore gives full accuracy unless the gap is narrow
-or the noise high, and only then is a careful Cholesky factor computed.
+or the noise high, and only then is a ``careful`` Cholesky factor computed in the working precision.
 """
 
 from collections.abc import Callable
@@ -10,7 +10,7 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import lapack
@@ -18,10 +18,11 @@ from rvsd_jax.linalg.arrays import (
     cross,
     inner,
     matmul,
-    select,
     tolerance,
 )
-from rvsd_jax.linalg.batching import anywhere, chunked
+from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.linalg.shapes import Flag, Integer, Matrix, Scalar
+from rvsd_jax.solvers.mixed_precision import escalate
 from rvsd_jax.solvers.normal_form import Lowest, NormalForm, apply_columns, starting_block
 from rvsd_jax.solvers.preconditioners import approximate_inverse
 
@@ -32,19 +33,21 @@ _MAX_STEPS = 100
 class _State(NamedTuple):
     """``block`` holds the identity, the other null vectors, and a probe of the gap."""
 
-    block: Array
-    last: Array
-    change: Array
-    rate: Array
-    converged: Array
-    steps: Array
+    block: Matrix
+    last: Scalar
+    """The largest Rayleigh quotient of a null vector."""
+    change: Scalar
+    rate: Scalar
+    """The ratio of the last two changes."""
+    converged: Flag
+    steps: Integer
 
 
 def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
     start = starting_block(form, count + 1)
     inverse, target = approximate_inverse(form, count, careful), tolerance(start)
 
-    def orthonormal(x: Array) -> Array:
+    def orthonormal(x: Matrix) -> Matrix:
         return lapack.qr(jnp.concatenate([start[:, :1], x], axis=1))[0]
 
     def step(state: _State) -> _State:
@@ -58,13 +61,13 @@ def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
         rate = jnp.minimum(change / state.change, 1)
         stalled = (rate == 1) & (change < target**0.5)
         last = jnp.max(energies, initial=0)
-        # Under noise the last digit and a half are not worth another step.
+        # Noisy data do not need the last digit and a half, which would cost another step.
         accurate = change * rate <= jnp.where(last > target**0.75, 30 * target, target)
-        # The energies lag a step behind, so take at least two.
+        # The Rayleigh quotients lag a step behind, so take at least two.
         converged = (accurate | stalled | (change == 0)) & (state.steps > 0)
         return _State(block, last, change, rate, converged, state.steps + 1)
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _State) -> Flag:
         limit = _MAX_STEPS if careful else _QUICK_STEPS
         # The rate is (σ_s / σ_(s+1))²: above 0.6 no number of steps will give usable blocks.
         hopeless = jnp.isnan(state.change) | ((state.steps >= 15) & (state.rate > 0.6))
@@ -79,11 +82,7 @@ def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
 
 def _solve(count: int, form: NormalForm) -> Lowest:
     quick = _attempt(form, count, careful=False)
-    state = lax.cond(
-        anywhere(~quick.converged),
-        lambda: select(quick.converged, quick, _attempt(form, count, careful=True)),
-        lambda: quick,
-    )
+    state = escalate(quick, quick.converged, lambda _: _attempt(form, count, careful=True))
     following = apply_columns(form, state.block[:, -1:], False)[1][0]
     return Lowest(state.block[:, :-1], state.last, following, state.converged)
 

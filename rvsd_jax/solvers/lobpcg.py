@@ -4,30 +4,32 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, tolerance
+from rvsd_jax.linalg.shapes import Flag, Integer, Matrix, Scalar, Vector
 from rvsd_jax.solvers.normal_form import Lowest, NormalForm, apply_columns, starting_block
 
 MAX_STEPS = 3000
 _PATIENCE = 30
 
 
-def preconditioner(form: NormalForm) -> Callable[[Array], Array]:
+def preconditioner(form: NormalForm) -> Callable[[Matrix], Matrix]:
     """The inverse of AᴴA on columns, with the Schur complement taken as the identity."""
     return lambda x: form.precondition(lambda rows: rows, x.T).T
 
 
 class _State(NamedTuple):
-    x: Array
-    previous: Array
-    residual: Array
-    energies: Array
-    error: Array
-    best: Array
-    idle: Array
-    steps: Array
+    x: Matrix
+    previous: Matrix
+    residual: Matrix
+    ritz_values: Vector
+    error: Scalar
+    best: Scalar
+    idle: Integer
+    """The steps since the error last fell clearly below the ``best``."""
+    steps: Integer
 
 
 def lowest(form: NormalForm, count: int) -> Lowest:
@@ -56,9 +58,9 @@ def lowest(form: NormalForm, count: int) -> Lowest:
         best = jnp.where(idle == 0, error, state.best)
         return _State(x, previous, residual, values[:width], error, best, idle, state.steps + 1)
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _State) -> Flag:
         accurate = state.error <= target * (
-            state.energies[-1] - jnp.max(state.energies[:-1], initial=0)
+            state.ritz_values[-1] - jnp.max(state.ritz_values[:-1], initial=0)
         )
         stalled = (state.idle > _PATIENCE / 10) & (state.error < target)
         hopeless = state.idle > _PATIENCE + state.steps // 2

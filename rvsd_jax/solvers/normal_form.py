@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from rvsd_jax.linalg.arrays import Tree, inner, matmul, probe
+from rvsd_jax.linalg.shapes import Flag, Matrix, OnU, OnV, Scalar, Stack, Vector
 from rvsd_jax.linalg.stacks import (
-    premultiply,
+    dimensions,
+    identities,
+    off_row_space,
     residual_map,
     residual_map_transpose,
     sum_inner,
-    sum_outer,
     times,
     whiten_u,
+    whiten_v,
 )
 from rvsd_jax.solvers.coupling import Coupling, couple, eliminate, substitute
 
@@ -26,27 +29,27 @@ from rvsd_jax.solvers.coupling import Coupling, couple, eliminate, substitute
 class FullForm:
     """AᴴA on flat vectors (D, E), scaled so that its eigenvalues average about 1."""
 
-    stack: Array
+    stack: Stack
     coupling: Coupling
 
     @staticmethod
-    def of(stack: Array) -> "FullForm":
+    def of(stack: Stack) -> "FullForm":
         stack = stack / lax.stop_gradient(jnp.sqrt(inner(stack, stack) / stack.shape[2]))
         return FullForm(stack, couple(lax.stop_gradient(stack)))
 
-    def pair(self, x: Array) -> tuple[Array, Array]:
-        dim_v, _, dim_u = self.stack.shape
+    def pair(self, x: Vector) -> tuple[OnU, OnV]:
+        _, dim_u, dim_v = dimensions(self.stack)
         return x[: dim_u**2].reshape(dim_u, dim_u), x[dim_u**2 :].reshape(dim_v, dim_v)
 
-    def identity(self) -> Array:
-        return _flat(*(jnp.eye(n, dtype=self.stack.dtype) for n in self.stack.shape[::-2]))
+    def identity(self) -> Vector:
+        return _flat(*identities(self.stack))
 
-    def apply(self, x: Array, careful: bool) -> tuple[Array, Array]:
+    def apply(self, x: Vector, careful: bool) -> tuple[Vector, Stack]:
         """AᴴA x, and the residual A x whose norm does not lose half the digits."""
         residuals = residual_map(self.stack, *self.pair(x))
         return _flat(*residual_map_transpose(self.stack, residuals)), residuals
 
-    def precondition(self, solve: Callable[[Array], Array], rows: Array) -> Array:
+    def precondition(self, solve: Callable[[Matrix], Matrix], rows: Matrix) -> Matrix:
         """Invert AᴴA on each row, given a solver for the Schur complement on rows."""
         reduced, e = jax.vmap(lambda x: eliminate(self.coupling, *self.pair(x)))(rows)
         d = solve(reduced.reshape(len(rows), -1)).reshape(reduced.shape)
@@ -59,39 +62,41 @@ class ReducedForm:
     """AᴴA on flat vectors D̂, with the best E put in. Its eigenvalues lie in [0, 1]."""
 
     coupling: Coupling
+    unit: OnU
+    """The D̂ of D = I."""
 
     @staticmethod
-    def of(stack: Array) -> "ReducedForm":
-        """The form for a stack with orthonormal rows."""
+    def of(stack: Stack, orthonormal: bool) -> "ReducedForm":
+        """``orthonormal`` says that the stack's rows are, which saves whitening them."""
+        if not orthonormal:
+            stack = stack / lax.stop_gradient(jnp.max(jnp.abs(stack)))
         left, u_map = whiten_u(stack)
-        return ReducedForm(Coupling(left, stack, u_map, jnp.eye(len(stack), dtype=stack.dtype)))
+        right, v_map = (stack, identities(stack)[1]) if orthonormal else whiten_v(stack)
+        return ReducedForm(Coupling(left, right, u_map, v_map), sum_inner(left, stack))
 
-    def pair(self, x: Array) -> tuple[Array, Array]:
+    def pair(self, x: Vector) -> tuple[OnU, OnV]:
         d = x.reshape(self.coupling.u_map.shape)
-        return matmul(self.coupling.u_map, d), self.coupling.forward(d)
+        return matmul(self.coupling.u_map, d), matmul(self.coupling.forward(d), self.coupling.v_map)
 
-    def identity(self) -> Array:
-        return sum_inner(self.coupling.left, self.coupling.right).ravel()
+    def identity(self) -> Vector:
+        return self.unit.ravel()
 
-    def apply(self, x: Array, careful: bool) -> tuple[Array, Array]:
+    def apply(self, x: Vector, careful: bool) -> tuple[Vector, Stack]:
         """AᴴA x, and the residual A x whose norm does not lose half the digits."""
         left, right = self.coupling.left, self.coupling.right
-
-        def off_range(stack: Array) -> Array:
-            return stack - premultiply(sum_outer(stack, right), right)
-
-        residuals = off_range(times(left, x.reshape(self.coupling.u_map.shape)))
+        residuals = off_row_space(times(left, x.reshape(self.unit.shape)), right)
         # The projection is idempotent; repeating it removes the rounding error in E.
-        return sum_inner(left, off_range(residuals) if careful else residuals).ravel(), residuals
+        projected = off_row_space(residuals, right) if careful else residuals
+        return sum_inner(left, projected).ravel(), residuals
 
-    def precondition(self, solve: Callable[[Array], Array], rows: Array) -> Array:
+    def precondition(self, solve: Callable[[Matrix], Matrix], rows: Matrix) -> Matrix:
         return solve(rows)
 
 
 NormalForm = FullForm | ReducedForm
 
 
-def _flat(d: Array, e: Array) -> Array:
+def _flat(d: OnU, e: OnV) -> Vector:
     return jnp.concatenate([d.ravel(), e.ravel()])
 
 
@@ -99,10 +104,10 @@ def repeated(tree: Tree, count: int) -> Tree:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), tree)
 
 
-def apply_columns(form: NormalForm, x: Array, careful: bool = True) -> tuple[Array, Array]:
+def apply_columns(form: NormalForm, x: Matrix, careful: bool = True) -> tuple[Matrix, Vector]:
     """AᴴA applied to each column, and ‖A x‖² for each."""
 
-    def apply(form: NormalForm, column: Array) -> tuple[Array, Array]:
+    def apply(form: NormalForm, column: Vector) -> tuple[Vector, Scalar]:
         image, residuals = form.apply(column, careful)
         return image, inner(residuals, residuals)
 
@@ -114,13 +119,13 @@ def apply_columns(form: NormalForm, x: Array, careful: bool = True) -> tuple[Arr
 class Lowest(NamedTuple):
     """Orthonormal columns for the s lowest eigenvalues, and estimates of λ_s and λ_(s+1)."""
 
-    vectors: Array
-    last: Array
-    following: Array
-    converged: Array
+    vectors: Matrix
+    last: Scalar
+    following: Scalar
+    converged: Flag
 
 
-def starting_block(form: NormalForm, count: int) -> Array:
+def starting_block(form: NormalForm, count: int) -> Matrix:
     """The identity, which is null whatever the noise, and then fixed random columns."""
     identity = form.identity()
     return jnp.concatenate(

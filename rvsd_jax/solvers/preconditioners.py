@@ -8,8 +8,10 @@ from jax import Array
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import epsilon, matmul, poisoned, single_precision
+from rvsd_jax.linalg.arrays import epsilon, matmul, poisoned, rounding_level, single_precision
 from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
+from rvsd_jax.linalg.shapes import Matrix
+from rvsd_jax.linalg.stacks import dimensions
 from rvsd_jax.solvers.coupling import Coupling
 from rvsd_jax.solvers.normal_form import NormalForm, ReducedForm, repeated
 
@@ -19,13 +21,13 @@ _MAX_STEPS = 30
 class Inverse(NamedTuple):
     """Both act on columns, and give NaN if they break down."""
 
-    sharpen: Callable[[Array], Array]
+    sharpen: Callable[[Matrix], Matrix]
     """Magnifies the part in the null space."""
-    solve: Callable[[Array, Array], Array]
+    solve: Callable[[Matrix, Matrix], Matrix]
     """Given nearly null orthonormal columns, inverts AᴴA on columns that lie across them."""
 
 
-def factored(form: NormalForm, careful: bool = True) -> Callable[[Array], Array]:
+def factored(form: NormalForm, careful: bool = True) -> Callable[[Matrix], Matrix]:
     """By a Cholesky factor of the Schur complement.
 
     Unless ``careful``, it has single precision and a shift so small that it may break down.
@@ -65,7 +67,7 @@ def _matrix_free(form: NormalForm, count: int) -> Inverse:
         def one(coupling: Coupling, b: Array) -> Array:
             def apply(y: Array) -> Array:
                 along = matmul(null, matmul(y, null.conj()))
-                return schur(coupling, y) + along + 30 * epsilon(y) * y
+                return schur(coupling, y) + along + rounding_level(y) * y
 
             y, remaining = conjugate_gradients(apply, b, rtol=3e-5, max_steps=_MAX_STEPS)
             return poisoned(y, remaining < 1e-3)
@@ -77,7 +79,7 @@ def _matrix_free(form: NormalForm, count: int) -> Inverse:
 
 def _worth_iterating(form: NormalForm, count: int) -> bool:
     """Whether the gap is likely to be wide, and iterating then quicker than factorising."""
-    dim_v, m, dim_u = form.coupling.left.shape
+    m, dim_u, dim_v = dimensions(form.coupling.left)
     cheaper = cpu.MATRIX_FREE_COST * count * m * dim_v * (dim_u + dim_v) < dim_u**5
     return isinstance(form, ReducedForm) and m > 3 and cheaper
 

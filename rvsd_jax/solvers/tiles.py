@@ -12,7 +12,8 @@ from jax import Array
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import einsum
-from rvsd_jax.linalg.shapes import Sizes, size_labels
+from rvsd_jax.linalg.labels import size_labels
+from rvsd_jax.linalg.shapes import Sizes
 
 
 class Axis(NamedTuple):

@@ -18,14 +18,16 @@ from rvsd_jax.linalg.arrays import (
     add_scaled,
     cross,
     dagger,
-    epsilon,
     inner,
     matmul,
+    rounding_level,
     single_precision,
 )
 from rvsd_jax.linalg.factors import on_label, orthonormalize
 from rvsd_jax.linalg.krylov import conjugate_gradients
+from rvsd_jax.linalg.shapes import Labels, Matrix, Scalar, Stack
 from rvsd_jax.linalg.stacks import (
+    off_row_space,
     on_blocks,
     premultiply,
     project,
@@ -37,6 +39,7 @@ from rvsd_jax.linalg.stacks import (
     whiten_v,
     wide,
 )
+from rvsd_jax.solvers.mixed_precision import in_single
 
 _MAX_INNER_STEPS = 1000
 
@@ -44,21 +47,21 @@ _MAX_INNER_STEPS = 1000
 class Factors(NamedTuple):
     """The stack Λ and the rows Z, or a step in them."""
 
-    blocks: Array
-    rows: Array
+    blocks: Stack
+    rows: Matrix
 
 
 class Linearized(NamedTuple):
     """What one point's residual and derivatives share."""
 
-    left: Array
+    left: Matrix
     """The best N."""
-    right: Array
+    right: Stack
     """Λ Z with orthonormal rows."""
 
-    def outside(self, stack: Array) -> Array:
+    def outside(self, stack: Stack) -> Stack:
         """The part of a stack that no choice of N can fit."""
-        return stack - premultiply(sum_outer(stack, self.right), self.right)
+        return off_row_space(stack, self.right)
 
 
 class _Normal(NamedTuple):
@@ -86,14 +89,14 @@ class _Normal(NamedTuple):
         image = matmul(self.gram, change.reshape(self.right.shape)).reshape(len(self.blocks), -1)
         inside = matmul(image, self.rows_h).ravel() * self.inside
         product = Factors(inside, matmul(self.blocks_h, image).ravel())
-        return add_scaled(product, shift.astype(image.real.dtype) + 10 * epsilon(image), x)
+        return add_scaled(product, shift.astype(image.real.dtype) + rounding_level(image) / 3, x)
 
-    def solve(self, b: Factors, damping: Array, rtol: Array, limit: Array) -> Factors:
+    def solve(self, b: Factors, damping: Scalar, rtol: Scalar, limit: Array) -> Factors:
         """A large system is solved in single precision, and then finished if that fell short."""
         flat, single = jax.tree.map(jnp.ravel, b), single_precision(self.gram)
         guess = None
         if self.right.size > cpu.ARITHMETIC_BOUND_ENTRIES and single != self.gram.dtype:
-            rough, part = jax.tree.map(lambda x: x.astype(single), (self, flat))
+            rough, part = in_single((self, flat))
             guess, _ = conjugate_gradients(
                 partial(rough.apply, damping),
                 part,
@@ -110,28 +113,29 @@ class _Normal(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class BlockModel:
-    """Fit a stack of norm 1. At a settled point, each block of Λ and of Z has orthonormal rows."""
+    """Fit a stack of norm 1. A normalised point has orthonormal rows in each block of Λ and Z."""
 
-    data: Array
-    u_labels: Array
-    v_labels: Array
+    data: Stack
+    u_labels: Labels
+    v_labels: Labels
 
     def linearize(self, point: Factors) -> Linearized:
         right, v_map = whiten_v(times(*point))
         return Linearized(matmul(sum_outer(self.data, right), v_map), right)
 
-    def _inside(self, stack: Array) -> Array:
+    def _inside(self, stack: Stack) -> Stack:
         return on_blocks(stack, self.u_labels, self.v_labels)
 
-    def _across_rows(self, point: Factors, stack: Array) -> Array:
+    def _across_rows(self, point: Factors, stack: Stack) -> Stack:
         """Remove what would only mix the rows within each block of Λ."""
-        stack = self._inside(stack)
-        return stack - premultiply(sum_outer(stack, point.blocks), point.blocks)
+        return off_row_space(self._inside(stack), point.blocks)
 
-    def _mixing(self, point: Factors, rows: Array) -> Array:
+    def _mixing(self, point: Factors, rows: Matrix) -> Matrix:
+        """The change of basis within each block that a step in Z holds."""
         return on_label(matmul(rows, dagger(point.rows)), self.u_labels)
 
     def _chart(self, point: Factors, step: Factors) -> Factors:
+        """The step without the changes of basis within blocks, which leave the fit as it is."""
         rows = step.rows - matmul(self._mixing(point, step.rows), point.rows)
         return Factors(self._across_rows(point, step.blocks), rows)
 
@@ -142,7 +146,7 @@ class BlockModel:
         return self.normalize(add_scaled(point, 1, self._chart(point, step)))
 
     def normalize(self, point: Factors) -> Factors:
-        """The settled point with the same fit."""
+        """The normalised point with the same fit."""
         columns = orthonormalize(dagger(point.rows), self.u_labels).basis
         blocks = times(point.blocks, on_label(matmul(point.rows, columns), self.u_labels))
         return Factors(self._inside(whiten_v(blocks)[0]), dagger(columns))
@@ -150,13 +154,13 @@ class BlockModel:
     def renormalize(self, point: Factors) -> Factors:
         return point
 
-    def pull_back(self, point: Factors, at: Linearized, misfit: Array) -> Factors:
+    def pull_back(self, point: Factors, at: Linearized, misfit: Stack) -> Factors:
         """Jᴴ applied to a misfit that lies outside the reach of N."""
         image = project(at.left, misfit)
         step = Factors(times(image, dagger(point.rows)), sum_inner(point.blocks, image))
         return self._chart(point, step)
 
-    def loss_and_gradient(self, point: Factors) -> tuple[Array, Factors]:
+    def loss_and_gradient(self, point: Factors) -> tuple[Scalar, Factors]:
         at = self.linearize(point)
         # Projecting twice removes the rounding error in N, which an ill-conditioned fit amplifies.
         misfit = at.outside(at.outside(-self.data))
@@ -171,14 +175,14 @@ class BlockModel:
         u_map = whiten_u(premultiply(left, blocks))[1]
         normal = _Normal.of(self, times(blocks, u_map), point.rows, at.right, cross(left, left))
 
-        def solve(gradient: Factors, damping: Array, rtol: Array) -> Factors:
+        def solve(gradient: Factors, damping: Scalar, rtol: Scalar) -> Factors:
             # Conjugate gradients is quicker with the redundant directions left free, so the
             # gradient leaves the chart and the step returns to it, along those directions.
             on_rows = self._across_rows(point, gradient.blocks)
             mixing = on_label(sum_inner(point.blocks, on_rows), self.u_labels)
             rows = gradient.rows + matmul(mixing - self._mixing(point, gradient.rows), point.rows)
             b = Factors(project(v_map, on_rows), cross(u_map, rows))
-            # A loose solve belongs to a poor point, where a short step serves as well.
+            # Far from the minimum rtol is large, and a truncated solve gives as good a step.
             limit = jnp.minimum(1 / rtol, _MAX_INNER_STEPS)
             x = normal.solve(b, damping, rtol, limit)
             rows = matmul(u_map, x.rows)
@@ -187,8 +191,8 @@ class BlockModel:
 
         return solve
 
-    def solve(self, point: Factors, gradient: Factors, damping: Array, rtol: Array) -> Factors:
+    def solve(self, point: Factors, gradient: Factors, damping: Scalar, rtol: Scalar) -> Factors:
         return self.solver(point)(gradient, damping, rtol)
 
-    def length(self, point: Factors, step: Factors) -> Array:
+    def length(self, point: Factors, step: Factors) -> Scalar:
         return jnp.sqrt(inner(step, step) / (len(step.rows) + len(step.blocks)))

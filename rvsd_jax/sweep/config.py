@@ -81,6 +81,8 @@ def _values(name: str, given: Any) -> list[Any]:
         ]
     values = [x.item() if isinstance(x, np.generic) else x for x in values]
     for x in values:
+        if name == "method" and callable(x):
+            raise ValueError('name your method: pass methods={"mine": f}, and list "mine" here')
         if not (
             PLAIN.fullmatch(x)
             if isinstance(x, str)

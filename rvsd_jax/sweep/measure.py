@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvsd_jax.core.distance import match_blocks
-from rvsd_jax.core.options import Method
+from rvsd_jax.core.options import Method, OwnMethod
 from rvsd_jax.core.pipeline import run
-from rvsd_jax.core.problem import make_plan
+from rvsd_jax.core.plan import make_plan
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.uncertainty import error_estimate, first_order_error
 from rvsd_jax.linalg.checks import check_choice
@@ -32,7 +32,7 @@ class Settings(NamedTuple):
 
     noise: Any = 0.0
     noise_kind: NoiseKind = "gaussian"
-    method: Method = "refined"
+    method: Method | OwnMethod = "refined"
     tolerance: Any = 0.1
     """A trial is a success if its error is below this."""
 

@@ -22,8 +22,9 @@ from rvsd_jax.applications.tensors.model import assemble
 from rvsd_jax.core.distance import match_blocks
 from rvsd_jax.linalg.arrays import matmul
 from rvsd_jax.linalg.factors import orthonormal
+from rvsd_jax.linalg.labels import size_labels
 from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.linalg.shapes import Sizes, size_labels
+from rvsd_jax.linalg.shapes import Sizes
 from rvsd_jax.lowrank.cur import cur
 from rvsd_jax.text import parse_dims
 from rvsd_jax.theory import models

@@ -14,6 +14,7 @@ import numpy as np
 
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.backend.threads import serial_blas
+from rvsd_jax.core.options import OwnMethod
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.sweep import store
 from rvsd_jax.sweep.config import read_config
@@ -68,6 +69,7 @@ def run_sweep(
     *,
     model: Model | None = None,
     metrics: Mapping[str, Metric] | None = None,
+    methods: Mapping[str, OwnMethod] | None = None,
     chunk: int | None = None,
     progress: bool = True,
 ) -> store.Sweep | None:
@@ -82,6 +84,8 @@ def run_sweep(
         model: ``model(key, name=default, ...)`` returns an ``Instance``, or a dict of scalars.
             Its parameters become keys of the grid, and those with float defaults are traced.
         metrics: More columns: each ``metric(instance, result)`` returns a scalar.
+        methods: More names for ``method`` in the grid, each with a function that
+            :func:`decompose` takes as its ``method``. It runs under jit and vmap.
         chunk: Instances for each device in one step. It changes speed and memory, not results.
         progress: Whether to show a progress bar.
     """
@@ -90,7 +94,7 @@ def run_sweep(
     from rvsd_jax.sweep import plot, summary
 
     settings, folder = read_config(config), Path(out)
-    study = Study(model or settings.model, settings.metrics, metrics)
+    study = Study(model or settings.model, settings.metrics, metrics, methods)
     grid = study.complete(settings.grid)
     shapes = make_shapes(
         study, settings, grid, chunk if chunk is None else positive_integer("chunk", chunk)

@@ -2,13 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.core.options import Method, OwnMethod
 from rvsd_jax.sweep.config import plain_name
 from rvsd_jax.sweep.measure import METRICS, Metric, Settings, Trial, measure
 from rvsd_jax.sweep.models import MODELS
@@ -22,15 +23,23 @@ _KINDS = {float: "numbers", int: "integers", str: "words", bool: "true or false"
 
 
 class Study:
-    """A named or user-written model, with built-in ``metrics`` and ``custom`` ones."""
+    """A named or user-written model, with built-in ``metrics``, ``custom`` ones and own methods."""
 
     def __init__(
-        self, model: str | Model, metrics: Sequence[str], custom: Mapping[str, Metric] | None
+        self,
+        model: str | Model,
+        metrics: Sequence[str],
+        custom: Mapping[str, Metric] | None,
+        methods: Mapping[str, OwnMethod] | None = None,
     ) -> None:
         require_known("metric", metrics, METRICS)
         self.metrics = metrics
         self.custom = {plain_name("a metric's name", x): f for x, f in (custom or {}).items()}
-        self.has_own_functions = bool(custom) or not isinstance(model, str)
+        self.methods = {plain_name("a method's name", x): f for x, f in (methods or {}).items()}
+        for name, method in self.methods.items():
+            if name in get_args(Method) or not callable(method):
+                raise ValueError(f"the method {name!r} must be a function with a name of its own")
+        self.has_own_functions = bool(custom or methods) or not isinstance(model, str)
         if isinstance(model, str):
             require_known("model", [model], MODELS)
             self.name, self.model = model, MODELS[model]
@@ -53,9 +62,9 @@ class Study:
             self.makes_instances = isinstance(returned, Instance)
             if not isinstance(returned, Instance | Mapping):
                 raise ValueError("a model must return an Instance or a dict of scalars")
-        if not self.makes_instances and (metrics or custom):
+        if not self.makes_instances and (metrics or custom or methods):
             raise ValueError(
-                f"the {self.name} model makes its own measurements: remove the metrics"
+                f"the {self.name} model makes its own measurements: remove the metrics and methods"
             )
         self.defaults = self.own | {
             name: default
@@ -90,6 +99,8 @@ class Study:
         if isinstance(made, Instance):
             shared = (x for x in Settings._fields if x != "noise" or x not in self.own)
             settings = Settings(**{name: parameters[name] for name in shared})
+            if settings.method in self.methods:
+                settings = settings._replace(method=self.methods[settings.method])
             trial = measure(made, settings, self.metrics, self.custom, key)
         else:
             trial = Trial(dict(made))
@@ -108,16 +119,17 @@ def rebuild_trial(
     *,
     model: Model | None = None,
     metrics: Mapping[str, Metric] | None = None,
+    methods: Mapping[str, OwnMethod] | None = None,
 ) -> Trial:
     """Run the trial of one row of a sweep's table again: ``.instance``, ``.result``, ``.values``.
 
-    Pass the same ``model`` and ``metrics`` if the sweep used your own.
+    Pass the same ``model``, ``metrics`` and ``methods`` if the sweep used your own.
     """
     if model is None and row["model"] == "custom":
         raise ValueError("this row came from your own model: pass it as model=")
     marks = "bound", "cramer_rao", "estimate", "condition_number"
     named = [metric for metric, mark in zip(METRICS, marks, strict=True) if mark in row]
-    study = Study(model or row["model"], named if "status" in row else [], metrics)
+    study = Study(model or row["model"], named if "status" in row else [], metrics, methods)
     grid = study.complete({x: [np.asarray(row[x]).item()] for x in study.defaults if x in row})
     parameters = {name: values[0] for name, values in grid.items()}
     return jax.jit(lambda: study.trial(int(row["seed"]), int(row["trial"]), parameters))()

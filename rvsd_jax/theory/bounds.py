@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.core.adjoint import AdjointOperator
-from rvsd_jax.core.ambient import WHOLE, Span, restrict, span
+from rvsd_jax.core.blocks import Blocks
 from rvsd_jax.core.distance import match_blocks
 from rvsd_jax.core.eigen_split import (
     eigen_split,
@@ -19,11 +19,11 @@ from rvsd_jax.core.eigen_split import (
     random_element,
     spaced_idempotents,
 )
+from rvsd_jax.core.fit import read_blocks, report
 from rvsd_jax.core.null_space import null_space
-from rvsd_jax.core.pipeline import split_algebra
-from rvsd_jax.core.problem import Plan, make_plan, prepare
-from rvsd_jax.core.report import report
-from rvsd_jax.core.result import Blocks, Decomposition
+from rvsd_jax.core.plan import Plan, make_plan
+from rvsd_jax.core.problem import WHOLE, Span, prepare, restrict, span
+from rvsd_jax.core.result import Decomposition
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, einsum, epsilon, inner, matmul, tolerance
 from rvsd_jax.linalg.factors import orthonormal
@@ -156,8 +156,12 @@ def chain(
         (operators, perturbed, spaces, noisy_spaces)
     )
     count, problem = plan.num_blocks, prepare(plan, perturbed, *noisy_spaces)
-    estimate = null_space(AdjointOperator(problem.stack), count, solver=plan.solver)
-    result = report(plan, problem, *split_algebra(plan, problem, estimate, key))
+    estimate = null_space(
+        AdjointOperator(problem.stack),
+        count,
+        solver="dense" if plan.solver == "dense" else "iterative",
+    )
+    result = report(problem, read_blocks(problem, eigen_split(estimate, key=key)))
 
     u, u_moved = _aligned(spaces[0], problem.given[0], plan.dim_u)
     v, v_moved = _aligned(spaces[1], problem.given[1], plan.dim_v)

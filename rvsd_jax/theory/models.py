@@ -12,15 +12,16 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.core.blocks import Blocks
 from rvsd_jax.core.options import Dims, block_sizes, check_operators
-from rvsd_jax.core.result import Blocks
 from rvsd_jax.core.uncertainty import first_order_error
 from rvsd_jax.linalg.arrays import as_key, dagger, inner, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer
 from rvsd_jax.linalg.factors import inverse, orthonormal
 from rvsd_jax.linalg.inputs import as_inexact
+from rvsd_jax.linalg.labels import size_labels
 from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.linalg.shapes import Sizes, size_labels
+from rvsd_jax.linalg.shapes import Sizes
 
 Hardness = Literal["isomorphic", "parallel"]
 

@@ -12,14 +12,14 @@ from jax.typing import ArrayLike
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.distance import match_blocks
-from rvsd_jax.core.options import Dims, Method
+from rvsd_jax.core.options import Dims, Method, OwnMethod
 from rvsd_jax.core.pipeline import run
-from rvsd_jax.core.problem import Plan, make_plan
+from rvsd_jax.core.plan import Plan, make_plan
 from rvsd_jax.core.result import Decomposition, checked
 from rvsd_jax.linalg.arrays import abs2, cross, inner, is_traced, matmul, poisoned, probe, select
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import on_label
-from rvsd_jax.linalg.krylov import top_eigenvector
+from rvsd_jax.solvers.lanczos import top_eigenvector
 
 _EXACT_MAP = 600  # Up to this many derivatives, a map takes one for each entry of the basis.
 
@@ -102,7 +102,7 @@ def sensitivity(
     num_blocks: int | None = None,
     *,
     dims: Dims | None = None,
-    method: Method = "refined",
+    method: Method | OwnMethod = "refined",
     key: Array | None = None,
 ) -> Sensitivity:
     """The condition number of a method's U_j, and the change in the operators that attains it.
@@ -146,7 +146,7 @@ def sensitivity_map(
     num_blocks: int | None = None,
     *,
     dims: Dims | None = None,
-    method: Method = "refined",
+    method: Method | OwnMethod = "refined",
     key: Array | None = None,
     samples: int | None = None,
 ) -> SensitivityMap:
@@ -208,7 +208,7 @@ def worst_perturbation(
     *,
     noise: ArrayLike,
     dims: Dims | None = None,
-    method: Method = "refined",
+    method: Method | OwnMethod = "refined",
     key: Array | None = None,
     steps: int = 50,
 ) -> WorstPerturbation:

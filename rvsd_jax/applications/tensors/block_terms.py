@@ -88,8 +88,8 @@ def _one_vector_each(
     core, bases, weakest = slices.compress(source, mask, (total, total, max(count, 2)))
     operators = jnp.moveaxis(core, 2, 0)
     whole = sum(rank**2 for rank in ranks)
-    space = null_space(adjoint_operator(operators, whiten=True), whole)
-    split = eigen_split(_centre(space, count), dims=ranks, key=key)
+    space = null_space(adjoint_operator(operators, whiten=True), whole, reduced=True)
+    split = eigen_split(_centre(space, count), dims=ranks, spaced=True, key=key)
     blocks = matmul(inverse(split.v_basis), matmul(operators, split.u_basis))
     left, last = [], []
     for columns, end, rank in zip(

@@ -1,4 +1,4 @@
-"""Large problems, first half: rough blocks from one element of the adjoint algebra.
+"""Rough blocks from one element of the adjoint algebra, which a polynomial filter finds.
 
 Filtering one matrix costs O(m n³) time and O(m n²) memory whatever the number of blocks. Its
 eigenvalues gather in one cluster for each block.
@@ -10,29 +10,38 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.core.eigen_split import standard_normal
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import cross, eye_like, inner, matmul, select, single_precision
-from rvsd_jax.linalg.batching import anywhere
+from rvsd_jax.linalg.arrays import (
+    cross,
+    eye_like,
+    inner,
+    matmul,
+    select,
+    single_precision,
+    standard_normal,
+)
 from rvsd_jax.linalg.factors import eigenbasis
 from rvsd_jax.linalg.krylov import Filtered, filter_null
+from rvsd_jax.linalg.shapes import Integer, Labels, OnU, OnV, Scalar, Stack, Vector
 from rvsd_jax.linalg.stacks import sum_outer, times, whiten_v
+from rvsd_jax.solvers.mixed_precision import escalate
 from rvsd_jax.solvers.normal_form import ReducedForm
 
 _MAX_PASSES = 7
 _ROUGH_PASSES = 3  # Later passes are for tiny gaps, which need the working precision.
-_CLEAR = 0.3
+_SEPARATED = 0.3  # The relative width at which clusters count as separated.
 
 
 class Clusters(NamedTuple):
-    """Eigenvectors sorted by cluster. ``blur`` is a cluster's width over the narrowest gap."""
+    """Eigenvectors sorted by cluster."""
 
-    vectors: Array
-    labels: Array
-    blur: Array
+    vectors: OnU
+    labels: Labels
+    width: Scalar
+    """That of the widest cluster of eigenvalues, over the narrowest gap between two."""
 
 
-def _cluster(element: Array, count: int, error: Array) -> tuple[Clusters, Array]:
+def _cluster(element: OnU, count: int, error: Scalar) -> tuple[Clusters, Array]:
     """Cut the spectrum at its widest gaps; also return well-spread values for the next pass."""
     values, vectors = eigenbasis(element)
     order = jnp.argsort(values.real)
@@ -46,33 +55,33 @@ def _cluster(element: Array, count: int, error: Array) -> tuple[Clusters, Array]
     # A cluster of one has no width to show its error.
     width = jnp.maximum(width, error * jnp.std(values.real))
     spread = jnp.cumsum(jnp.pad(jnp.minimum(gaps / widest[-1], 1), (1, 0)))
-    blur = jnp.nan_to_num(width / widest[-1], nan=1e30, posinf=1e30)
-    return Clusters(vectors, labels, blur.astype(error.dtype)), spread
+    relative = jnp.nan_to_num(width / widest[-1], nan=1e30, posinf=1e30)
+    return Clusters(vectors, labels, relative.astype(error.dtype)), spread
 
 
 class _Pass(NamedTuple):
     """The latest eigenvectors and the values to give them next, and the clearest clusters yet."""
 
-    vectors: Array
-    spread: Array
+    vectors: OnU
+    spread: Vector
     best: Clusters
-    number: Array
+    number: Integer
 
     def astype(self, dtype: Any) -> "_Pass":
         real, best = jnp.finfo(dtype).dtype, self.best
-        best = Clusters(best.vectors.astype(dtype), best.labels, best.blur.astype(real))
+        best = Clusters(best.vectors.astype(dtype), best.labels, best.width.astype(real))
         return _Pass(self.vectors.astype(dtype), self.spread.astype(real), best, self.number)
 
 
-def _passes(stack: Array, count: int, key: Array | None, limit: int, state: _Pass) -> _Pass:
+def _passes(stack: Stack, count: int, key: Array | None, limit: int, state: _Pass) -> _Pass:
     """Filter in the stack's precision, until the clusters are clear or ``limit`` is reached."""
-    form = ReducedForm.of(stack)
+    form = ReducedForm.of(stack, orthonormal=True)
     coupling = form.coupling
-    identity = form.identity().reshape(coupling.u_map.shape)
+    identity = form.unit
     enough = 1e-11 if stack.dtype == single_precision(stack) else 1e-24
 
     def run(state: _Pass) -> _Pass:
-        # Each pass is more patient, in case slow progress means a narrow gap rather than noise.
+        # Slow progress may mean a narrow gap and not noise, so each pass filters for longer.
         patience = 2.0 ** state.number.astype(state.spread.dtype)
 
         def proceed(x: Filtered) -> Array:
@@ -90,13 +99,13 @@ def _passes(stack: Array, count: int, key: Array | None, limit: int, state: _Pas
         element, filtered = filter_null(coupling.schur, start, proceed)
         element = matmul(coupling.u_map, element) / jnp.sqrt(filtered.norm)
         clusters, spread = _cluster(element, count, jnp.sqrt(jnp.abs(filtered.quotient)))
-        best = select(clusters.blur <= state.best.blur, clusters, state.best)
+        best = select(clusters.width <= state.best.width, clusters, state.best)
         return _Pass(clusters.vectors, spread, best, state.number + 1)
 
-    return lax.while_loop(lambda x: (x.best.blur > _CLEAR) & (x.number < limit), run, state)
+    return lax.while_loop(lambda x: (x.best.width > _SEPARATED) & (x.number < limit), run, state)
 
 
-def rough_clusters(stack: Array, count: int, key: Array | None) -> Clusters:
+def rough_clusters(stack: Stack, count: int, key: Array | None) -> Clusters:
     """Filter a random matrix toward the algebra; space its clusters evenly and repeat if needed."""
     size, single = stack.shape[2], single_precision(stack)
     nothing = Clusters(eye_like(stack), jnp.zeros(size, jnp.int32), jnp.asarray(jnp.inf))
@@ -107,10 +116,10 @@ def rough_clusters(stack: Array, count: int, key: Array | None) -> Clusters:
         return _passes(stack, count, key, _MAX_PASSES, state).best
     state = _passes(stack.astype(single), count, key, _ROUGH_PASSES, state).astype(stack.dtype)
     finish = partial(_passes, stack, count, key, _MAX_PASSES)
-    return lax.cond(anywhere(state.best.blur > _CLEAR), finish, lambda x: x, state).best
+    return escalate(state, state.best.width <= _SEPARATED, finish).best
 
 
-def image_clusters(stack: Array, basis: Array, labels: Array, count: int) -> tuple[Array, Array]:
+def image_clusters(stack: Stack, basis: OnU, labels: Labels, count: int) -> tuple[OnV, Labels]:
     """Rows that pick out each V_j, and their labels, given the U_j.
 
     With S_j = Σ_i B_i U_j (B_i U_j)ᴴ, whose range is V_j, the Hermitian pencil (Σ j S_j, Σ S_j)

@@ -1,51 +1,47 @@
-"""Large problems, second half: all s null vectors at once, held as one pair of bases.
+"""Joint block diagonalisation by Gauss–Newton steps on the off-block norm.
 
 For projectors written in bases that are orthonormal within each block, Σ_j ‖A(P_j, Π_j)‖² is
 twice the squared off-block part of the operators in those bases. Minimising it over the bases
 takes the place of computing s separate null vectors, in O(m n²) memory.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Bool
 
-from rvsd_jax.core.adjoint import AdjointOperator
-from rvsd_jax.core.eigen_split import Split, arrange, lift
-from rvsd_jax.core.element import image_clusters, rough_clusters
-from rvsd_jax.core.status import Margins
-from rvsd_jax.core.whitening import balance
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import (
     abs2,
     cross,
     dagger,
-    epsilon,
     inner,
     matmul,
     probe,
-    single_precision,
+    rounding_level,
 )
-from rvsd_jax.linalg.factors import inverse, off_label, orient, orthonormalize
+from rvsd_jax.linalg.factors import off_label, orthonormalize
 from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
-from rvsd_jax.linalg.minimize import Minimum, as_minimizer, levenberg_marquardt
-from rvsd_jax.linalg.shapes import Sizes
+from rvsd_jax.linalg.minimize import Minimum, levenberg_marquardt
+from rvsd_jax.linalg.shapes import Flag, Integer, Labels, OnU, OnV, Scalar, Stack
 from rvsd_jax.linalg.stacks import on_blocks, project, sum_inner, sum_outer, tall, times
 from rvsd_jax.solvers.coupling import Coupling, QuickCoupling, couple, eliminate, substitute
-from rvsd_jax.solvers.tiles import make_tiling
+from rvsd_jax.solvers.mixed_precision import escalate
+from rvsd_jax.solvers.tiles import Tiling
 
 _STEPS = 10
 _ROUNDS = 8
 _MAX_INNER_STEPS = 1000
 _NARROW = 1e-4  # An eigenvalue below this needs the working precision.
 
-Bases = tuple[Array, Array]
+Bases = tuple[OnU, OnV]
 """A basis of U, and the dual of a basis of V, both as columns."""
-_Round = tuple[Minimum, Coupling, Array, Array]
+_Round = tuple[Minimum, Coupling, Scalar, Integer]
 
 
-def _transform(stack: Array, point: Bases) -> Array:
+def _transform(stack: Stack, point: Bases) -> Stack:
     return project(point[1], times(stack, point[0]))
 
 
@@ -54,9 +50,9 @@ def _transform(stack: Array, point: Bases) -> Array:
 class OffBlock:
     """Minimise the off-block part of dualᴴ · B_i · basis."""
 
-    stack: Array
-    u_labels: Array
-    v_labels: Array
+    stack: Stack
+    u_labels: Labels
+    v_labels: Labels
     coupling: QuickCoupling
     """Of the blocks at the start. Their AᴴA is the Gauss–Newton matrix."""
 
@@ -81,7 +77,7 @@ class OffBlock:
         basis, dual = point
         return orthonormalize(basis, self.u_labels).basis, orthonormalize(dual, self.v_labels).basis
 
-    def loss_and_gradient(self, point: Bases) -> tuple[Array, Bases]:
+    def loss_and_gradient(self, point: Bases) -> tuple[Scalar, Bases]:
         full = _transform(self.stack, point)
         outside = full - on_blocks(full, self.u_labels, self.v_labels)
         x, y = sum_inner(full, outside), sum_outer(outside, full)
@@ -90,7 +86,7 @@ class OffBlock:
         x, y = self.across((x - matmul(u_gram, x - x_across), matmul(y - y_across, v_gram) - y))
         return inner(outside, outside) / (2 * len(full)), (x / len(full), y / len(full))
 
-    def solve(self, point: Bases, gradient: Bases, damping: Array, rtol: Array) -> Bases:
+    def solve(self, point: Bases, gradient: Bases, damping: Scalar, rtol: Scalar) -> Bases:
         reduced, e = eliminate(self.coupling, *self.across(gradient))
         d, _ = conjugate_gradients(
             lambda d: self.coupling.schur(d) + damping * d,
@@ -102,15 +98,15 @@ class OffBlock:
         scale = len(self.stack) / (1 + damping)
         return x * scale, y * scale
 
-    def length(self, point: Bases, step: Bases) -> Array:
+    def length(self, point: Bases, step: Bases) -> Scalar:
         return jnp.sqrt(inner(step, step) / (len(step[0]) + len(step[1])))
 
 
-def block_gap(coupling: QuickCoupling, members: Array) -> Array:
+def block_gap(coupling: QuickCoupling, members: Bool[Array, "s u"]) -> Scalar:
     """The smallest singular value of the blocks' adjoint operator, their projectors aside.
 
-    A filtered random matrix dies away unless something is nearly null, and its Rayleigh
-    quotient falls toward the smallest eigenvalue.
+    The projectors are shifted to the top of the spectrum. Filtering a random matrix then makes
+    its Rayleigh quotient fall toward the smallest eigenvalue, until little of the matrix is left.
     """
     unit = lapack.inverse(coupling.u_map)
     weights = members.astype(unit.dtype)
@@ -120,47 +116,52 @@ def block_gap(coupling: QuickCoupling, members: Array) -> Array:
         amounts = matmul(weights, jnp.sum(unit.conj() * d, axis=0)) / norms
         return unit * matmul(amounts, weights)[None, :]
 
-    def attempt(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        start, _, number = state
-        quick = coupling._replace(rough=number == 0)
-        resolution = jnp.where(number == 0, _NARROW / 2, 30 * epsilon(unit))
+    def filtered(start: OnU, rough: bool) -> tuple[OnU, Scalar]:
+        quick = coupling._replace(rough=jnp.asarray(rough))
+        resolution = _NARROW / 2 if rough else rounding_level(unit)
 
-        def proceed(x: Filtered) -> Array:
+        def proceed(x: Filtered) -> Flag:
             return (x.norm > 1e-3) & (x.quotient > resolution) & (x.steps < _MAX_INNER_STEPS)
 
         rest, found = filter_null(lambda d: quick.schur(d) + projectors_part(d), start, proceed)
-        return rest, found.quotient, number + 1
+        return rest, found.quotient
 
-    _, quotient, _ = lax.while_loop(
-        lambda state: (state[2] == 0) | ((state[2] == 1) & (state[1] < _NARROW)),
-        attempt,
-        (probe(unit.shape, unit.dtype, stream=2), jnp.ones((), unit.real.dtype), jnp.int32(0)),
-    )
-    return jnp.sqrt(jnp.where(quotient > 30 * epsilon(unit), quotient, 0))
+    first = filtered(probe(unit.shape, unit.dtype, stream=2), rough=True)
+    _, quotient = escalate(first, ~(first[1] < _NARROW), lambda x: filtered(x[0], rough=False))
+    return jnp.sqrt(jnp.where(quotient > rounding_level(unit), quotient, 0))
 
 
-def _floor(full: Array, u_labels: Array, v_labels: Array, numbers: Array) -> Array:
-    """About the largest ‖A P_j‖ / ‖P_j‖, from the operators in the bases found."""
+def floor_at(stack: Stack, point: Bases, u_labels: Labels, v_labels: Labels, count: int) -> Scalar:
+    """About the largest ‖A P_j‖ / ‖P_j‖, for the projectors P_j onto the blocks of these bases."""
+    full, numbers = _transform(stack, point), jnp.arange(count)[:, None]
     inside = on_blocks(full, u_labels, v_labels)
     members = (u_labels[None, :] == numbers).astype(full.real.dtype)
     lost, kept = (matmul(members, jnp.sum(abs2(tall(x)), axis=0)) for x in (full - inside, inside))
     return jnp.sqrt(2 * jnp.max(lost / kept))
 
 
-def _align(
-    stack: Array,
+def margins_at(
+    stack: Stack, point: Bases, u_labels: Labels, v_labels: Labels, count: int
+) -> tuple[Scalar, Scalar]:
+    """The floor and the gap at bases that were found by other means."""
+    exact = couple(on_blocks(_transform(stack, point), u_labels, v_labels))
+    gap = block_gap(QuickCoupling.of(exact, None), u_labels[None, :] == jnp.arange(count)[:, None])
+    return floor_at(stack, point, u_labels, v_labels, count), gap
+
+
+def minimize(
+    stack: Stack,
     start: Bases,
-    u_labels: Array,
-    v_labels: Array,
+    u_labels: Labels,
+    v_labels: Labels,
     count: int,
-    sizes: Sizes | None,
-    precision: float,
-) -> tuple[OffBlock, Bases, Array, Array]:
+    tiling: Tiling | None,
+    tol: float,
+) -> tuple[OffBlock, Bases, Scalar, Flag]:
     """The problem, its minimiser, the gap, and whether the descent converged.
 
     Steps keep the Gauss–Newton matrix of their start, and renew it if they are slow.
     """
-    tiling = make_tiling(u_labels, v_labels, count, sizes)
     members = u_labels[None, :] == jnp.arange(count)[:, None]
 
     def problem(exact: Coupling, gap: Array) -> OffBlock:
@@ -172,7 +173,7 @@ def _align(
         exact = couple(on_blocks(_transform(stack, point), u_labels, v_labels))
         gap = block_gap(QuickCoupling.of(exact, tiling), members)
         return (
-            levenberg_marquardt(problem(exact, gap), point, _STEPS, precision),
+            levenberg_marquardt(problem(exact, gap), point, _STEPS, tol),
             exact,
             gap,
             state[3] + 1,
@@ -191,41 +192,3 @@ def _align(
         (Minimum(start, no, zero, ~no), blank, zero, jnp.int32(0)),
     )
     return problem(exact, gap), found.point, gap, found.converged
-
-
-def split_large(
-    operator: AdjointOperator, count: int, sizes: Sizes | None, precision: float, key: Array | None
-) -> tuple[Split, Margins]:
-    """Stages 2 and 3 for a whitened operator, without ever holding s null vectors."""
-    assert operator.frame is not None
-    stack = lax.stop_gradient(operator.stack)
-    clusters = rough_clusters(stack, count, key)
-    basis = orthonormalize(clusters.vectors, clusters.labels).basis
-    rows, v_found = image_clusters(stack, basis, clusters.labels, count)
-
-    numbers = jnp.arange(count)[:, None]
-    in_u, in_v = clusters.labels[None, :] == numbers, v_found[None, :] == numbers
-    ranks_u, ranks_v = (jnp.sum(x, axis=1, dtype=jnp.int32) for x in (in_u, in_v))
-    rough = basis.astype(single_precision(basis))
-    diagonals = matmul(in_u.astype(rough.real.dtype), (rough.T * lapack.inverse(rough)).real)
-    slots, u_labels, v_labels, sizes_match = arrange(ranks_u, ranks_v, diagonals, len(stack), sizes)
-    basis = basis[:, jnp.argsort(slots[clusters.labels])]
-    dual = orthonormalize(dagger(rows[jnp.argsort(slots[v_found])]), v_labels).basis
-
-    fixed, point, gap, converged = _align(
-        stack, (basis, dual), u_labels, v_labels, count, sizes, precision
-    )
-    problem = replace(fixed, stack=operator.stack)
-    floor = _floor(_transform(stack, point), u_labels, v_labels, numbers)
-    basis, dual = as_minimizer(problem, point)
-    u_basis, v_basis = lift(operator.frame, basis, inverse(dagger(dual)))
-    defect = jnp.where(jnp.all(ranks_v > 0), 0, 1).astype(floor.dtype)
-    split = Split(
-        orient(u_basis, u_labels),
-        u_labels,
-        orient(v_basis, v_labels),
-        v_labels,
-        defect,
-        sizes_match,
-    )
-    return split, Margins(floor, gap, converged, balance(*operator.frame))

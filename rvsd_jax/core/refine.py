@@ -1,0 +1,203 @@
+"""Stage 4: the least-squares fit from a start."""
+
+from collections.abc import Callable
+from dataclasses import fields, replace
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from rvsd_jax.backend import cpu
+from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
+from rvsd_jax.core import verdict
+from rvsd_jax.core.blocks import Blocks, Subspaces, as_blocks, check_fit
+from rvsd_jax.core.eigen_split import Split, as_split
+from rvsd_jax.core.fit import Fit, confirm_margins, read_blocks, relative_misfit, report
+from rvsd_jax.core.options import check_operators
+from rvsd_jax.core.plan import Plan, make_plan
+from rvsd_jax.core.problem import Problem, prepare
+from rvsd_jax.core.result import Decomposition, checked
+from rvsd_jax.core.status import Status
+from rvsd_jax.core.weights import check_weights, unweighted, weighted
+from rvsd_jax.linalg.arrays import cross, dagger, inner, matmul, rounding_level
+from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.linalg.checks import positive_integer
+from rvsd_jax.linalg.factors import left_inverse, on_label, orient
+from rvsd_jax.linalg.minimize import as_minimizer, levenberg_marquardt
+from rvsd_jax.linalg.shapes import Flag, Integer, Operators, Scalar
+from rvsd_jax.linalg.stacks import on_blocks, premultiply, times
+from rvsd_jax.solvers.variable_projection import BlockModel, Factors
+
+LONG_FIT = 300  # An ill-conditioned fit follows a long, curved valley.
+_CAUSES = {
+    Status.DEGENERATE: (
+        "the blocks are not unique: they split further, some are equivalent, or the operators are "
+        "too few to fix them; decompose finds them all if it is given no count"
+    ),
+    Status.WRONG_SIZES: "the blocks of this split do not have the sizes in its dims",
+    Status.TOO_NOISY: (
+        "the fit from this start is no clear split: the start is too far from the blocks or has "
+        "the wrong sizes, or there is too much noise; try decompose, which finds its own start"
+    ),
+    Status.NOT_CONVERGED: "the fit did not converge; raise max_steps",
+}
+
+
+@entry_point
+@maskable
+def refine(
+    operators: ArrayLike,
+    start: Blocks | tuple[Subspaces, Subspaces],
+    *,
+    domain: ArrayLike | None = None,
+    codomain: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    tol: float | None = None,
+    max_steps: int = LONG_FIT,
+    check: bool = True,
+) -> Decomposition:
+    """Minimise ‖B − N · blockdiag · M⁻¹‖_F from any bases, and judge the fit.
+
+    The steps are Levenberg–Marquardt's, with N eliminated. Works under jit and vmap. Derivatives
+    are those of the minimiser, so they are 0 in the start. A split's margins enter the verdict if
+    the fit bears them out; otherwise, and for other starts, they are measured at the fit.
+
+    Args:
+        operators: Shape (m, dim V, dim U), real or complex.
+        start: A :class:`Split`, a :class:`Decomposition` (of nearby operators, say), any other
+            :class:`Blocks`, or the pair ``(u_subspaces, v_subspaces)`` of lists with any basis of
+            each block. The blocks keep their order and sizes.
+        domain: As in :func:`decompose`.
+        codomain: As in :func:`decompose`.
+        weights: Shape (m,), as in :func:`decompose`.
+        tol: The share of the residual at which the steps stop, as in :func:`decompose`.
+        max_steps: The most steps to take.
+        check: Whether a failure raises (plain call) or gives NaN bases (under a transformation).
+
+    Returns:
+        A :class:`Decomposition` with bases of the start's shapes and ``blocks`` of shape
+        (m, dim V, dim U). It has the operators' dtype, made complex if the start is.
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        DecompositionError: The blocks cannot be trusted.
+
+    >>> import rvsd_jax as rv
+    >>> truth = rv.planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4)
+    >>> rough = [x + 0.05 for x in truth.u_subspaces()], truth.v_subspaces()
+    >>> bool(rv.match_blocks(refine(truth.operators, rough), truth).distances.max() < 1e-3)
+    True
+    """
+    array, blocks = check_operators(operators), as_blocks(start, "start")
+    check_fit(array, blocks)
+    if weights is not None:
+        array, weights = check_weights(array, weights)
+        array = weighted(array, weights)
+    if jnp.iscomplexobj(blocks.u_basis) or jnp.iscomplexobj(blocks.v_basis):
+        array = array.astype(jnp.result_type(array, 1j))
+    totals = blocks.u_basis.shape[1], blocks.v_basis.shape[1]
+    plan, arrays = make_plan(
+        array, blocks.num_blocks, blocks.dims, domain, codomain, "refined", "auto", tol, totals
+    )
+    if not isinstance(blocks, Split):  # Whatever else a start holds would only recompile the fit.
+        blocks = Blocks(*(getattr(blocks, x.name) for x in fields(Blocks)))
+    stop = Stop(positive_integer("max_steps", max_steps), plan.tol)
+    result = unweighted(_refine(plan._replace(tol=0.0), *arrays, blocks, stop), weights)
+    return checked(result, causes=_CAUSES) if check else result
+
+
+class Stop(NamedTuple):
+    """When a fit ends. Both may be traced, so that changing them compiles nothing."""
+
+    max_steps: int | Integer
+    tol: float | Scalar
+
+
+@partial(jax.jit, static_argnums=0)
+def _refine(
+    plan: Plan, operators: Operators, domain: Any, codomain: Any, start: Blocks, stop: Stop
+) -> Decomposition:
+    problem = prepare(plan, operators, domain, codomain)
+    dtype, pairs = problem.data.dtype, zip(problem.given, problem.found, strict=True)
+    u_basis, v_basis = (
+        found.coordinates(given.coordinates(basis.astype(dtype)))
+        for (given, found), basis in zip(pairs, (start.u_basis, start.v_basis), strict=True)
+    )
+    split = as_split(replace(start, u_basis=u_basis, v_basis=v_basis), dtype)
+    found = in_chunks(_from_one_start, plan)(*lax.stop_gradient((problem, split)), stop)
+    return report(problem, at_minimum(problem, *found))
+
+
+@cache
+def in_chunks(search: Callable[..., Any], *static: Any) -> Callable[..., tuple[Fit, Factors]]:
+    """A batch is fitted in chunks, because each chunk iterates until its slowest fit is done."""
+    return chunked(
+        partial(search, *static), lambda problem, *_: cpu.FIT_CHUNK_ENTRIES // problem.data.size
+    )
+
+
+class Attempt(NamedTuple):
+    """The minimum that one start leads to."""
+
+    start: Fit
+    point: Factors
+    converged: Flag
+    residual: Scalar
+    score: Scalar
+    """Akaike's criterion, which compares fits whose blocks differ in size."""
+
+
+def _model(problem: Problem, blocks: Blocks) -> tuple[BlockModel, Scalar]:
+    """The model of the data over their norm, and that norm."""
+    norm = lax.stop_gradient(jnp.sqrt(inner(problem.data, problem.data)))
+    return BlockModel(problem.data / norm, blocks.u_labels, blocks.v_labels), norm
+
+
+def minimize(plan: Plan, problem: Problem, split: Split, stop: Stop) -> Attempt:
+    """Levenberg–Marquardt steps from a split, without derivatives."""
+    start, (model, _) = read_blocks(problem, split), _model(problem, split)
+    point = model.normalize(Factors(start.blocks, start.u_dual))
+    tol = jnp.asarray(stop.tol, problem.scale.dtype)
+    point, converged, loss, _ = levenberg_marquardt(model, point, stop.max_steps, tol)
+    entries = jnp.sum(split.v_labels[:, None] == split.u_labels[None, :], dtype=loss.dtype)
+    score = jnp.log(loss + 10 * rounding_level(loss) ** 2) + 4 * entries / (plan.dim_u * plan.dim_v)
+    return Attempt(start, point, converged, jnp.sqrt(2 * loss), jnp.nan_to_num(score, nan=jnp.inf))
+
+
+def judged(problem: Problem, best: Attempt, repeated: Flag) -> tuple[Fit, Factors]:
+    """The start with the verdict on the fit that it leads to, and that fit."""
+    split, (model, _) = best.start.split, _model(problem, best.start.split)
+    uncertainty, sizes_match = verdict.judge_fit(
+        problem, split, best.start.uncertainty, model, best.point, best.residual, repeated
+    )
+    assert split.margins is not None
+    margins = split.margins._replace(converged=best.converged)
+    split = replace(split, sizes_match=sizes_match, margins=margins)
+    return best.start._replace(split=split, uncertainty=uncertainty), best.point
+
+
+def _from_one_start(plan: Plan, problem: Problem, split: Split, stop: Stop) -> tuple[Fit, Factors]:
+    best = minimize(plan, problem, split, stop)
+    left = _model(problem, split)[0].linearize(best.point).left
+    fitted = replace(split, u_basis=dagger(left_inverse(dagger(best.point.rows))), v_basis=left)
+    best = best._replace(start=confirm_margins(problem, best.start, fitted))
+    return judged(problem, best, jnp.asarray(plan.starts == 1))
+
+
+def at_minimum(problem: Problem, start: Fit, point: Factors) -> Fit:
+    """The fit at a known minimiser, with the minimiser's derivatives in the data."""
+    model, norm = _model(problem, start.split)
+    point, u_labels, v_labels = as_minimizer(model, point), model.u_labels, model.v_labels
+    left = model.linearize(point).left * norm
+    u_basis = orient(dagger(left_inverse(dagger(point.rows))), u_labels)
+    v_basis = orient(left, v_labels)
+    on_u, on_v = matmul(point.rows, u_basis), on_label(cross(v_basis, left), v_labels)
+    return start._replace(
+        split=replace(start.split, u_basis=u_basis, v_basis=v_basis),
+        blocks=on_blocks(premultiply(on_v, times(point.blocks, on_u)), u_labels, v_labels),
+        residual=relative_misfit(problem.data, left, *point),
+    )

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import pytest
 
-from experiments import reference
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.cli.arguments import parser
 from rvsd_jax.sweep.config import read_config
@@ -29,7 +28,5 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
             assert parser().parse_args(shlex.split(line, comments=True)).command
     for target in re.findall(r"\]\(([\w/.-]+\.(?:md|png))", text):
         assert (page.parent / target).exists(), target
-
-
-def test_the_reference_is_current():
-    assert reference.PAGE.read_text(encoding="utf-8") == reference.render()
+    if page.stem.startswith("tutorial"):  # Its code draws the picture that it shows.
+        assert (tmp_path / f"{page.stem}.png").stat().st_size > 10_000

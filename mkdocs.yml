@@ -16,7 +16,9 @@ nav:
       - tutorial-sensitivity.md
   - Manual:
       - methods.md
+      - certificates.md
       - theory.md
+      - sensitivity.md
       - sweeps.md
       - gradients.md
       - applications.md

@@ -35,6 +35,7 @@ from rvsd_jax.sweep.run import run_sweep
 from rvsd_jax.sweep.store import Sweep, load_sweep
 from rvsd_jax.sweep.trial import rebuild_trial
 from rvsd_jax.theory.bounds import ErrorBound, error_bound
+from rvsd_jax.theory.certificate import Certificate, a_priori_bound, certify
 from rvsd_jax.theory.lemmas import (
     EigenvectorBound,
     Link,
@@ -59,6 +60,7 @@ __all__ = [
     "Blocks",
     "CP",
     "CUR",
+    "Certificate",
     "Clustering",
     "Decomposition",
     "DecompositionError",
@@ -84,9 +86,11 @@ __all__ = [
     "Sweep",
     "Trial",
     "WorstPerturbation",
+    "a_priori_bound",
     "adjoint_operator",
     "block_diagonalize",
     "block_terms",
+    "certify",
     "cluster_subspaces",
     "connect",
     "cp",

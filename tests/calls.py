@@ -47,6 +47,10 @@ def models(x):
     return made.operators, rv.cramer_rao_error(made), smooth.operators
 
 
+def certificates(b):
+    return [bound(b, (truth.u, truth.v), 1e-6) for bound in (rv.certify, rv.a_priori_bound)]
+
+
 def components(x):
     out = rv.pca(x, 2)
     return out.loadings, out.inverse_transform(out.scores)
@@ -63,9 +67,10 @@ CALLS = {
     "stages": Call(stages, operators),
     "distances": Call(distances, normal(rng, 4, 4)),
     "models": Call(models, np.ones(2)),
-    "error_bound": Call(lambda b: rv.error_bound(operators, b, 2).bound, operators, False),
-    "eigenvector_bound": Call(lambda a: rv.eigenvector_bound(a, 1e-6 * a).kappa, square, False),
-    "null_space_bound": Call(lambda a: rv.null_space_bound(a, 2 * a, 1).sigma, square, False),
+    "certificates": Call(certificates, operators),
+    "error_bound": Call(lambda b: rv.error_bound(operators, b, 2).bound, operators),
+    "eigenvector_bound": Call(lambda a: rv.eigenvector_bound(a, 1e-6 * a).kappa, square),
+    "null_space_bound": Call(lambda a: rv.null_space_bound(a, 2 * a, 1).sigma, square),
     "sensitivity": Call(lambda b: rv.sensitivity(b, 2, method="published").relative, operators),
     "sensitivity_map": Call(
         lambda b: rv.sensitivity_map(b, 2, method="published"), operators, False

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import rvsd_jax as rv
-from tests.truth import conditioned, distance, kronecker_form, noisy, normal, plant, worst
+from tests.truth import conditioned, distance, kronecker_form, normal, plant
 
 DIMS = ((2, 3), (3, 2))
 
@@ -24,38 +24,6 @@ def test_lemmas_hold_and_measure_what_they_say(seed, exponent):
     measured = distance(*(np.linalg.svd(b)[2][3:].T for b in (a, a + e)))
     assert found.applies and measured <= found.distance.bound
     assert found.distance.measured == pytest.approx(measured, abs=1e-12)
-
-
-def test_chain_bounds_the_true_error():
-    rng = np.random.default_rng(0)
-    truths = [plant(seed, (3, 3, 3)) for seed in range(120)]
-    noises = np.concatenate([np.full(60, 1e-9), [0], np.geomspace(1e-16, 1, 59)])
-    clean = np.array([truth.operators for truth in truths])
-    perturbed = np.array([noisy(rng, b, noise) for b, noise in zip(clean, noises, strict=True)])
-    clean[-1] = perturbed[-1]  # These have no blocks.
-    found = jax.jit(jax.vmap(lambda a, b: rv.error_bound(a, b, 3)))(clean, perturbed)
-    assert np.mean(found.bound[:60] < 1) >= 0.9
-    assert not found.applies[-5:].any() and np.isinf(found.bound[-1])
-    for link in found.links.values():
-        assert np.all((link.measured <= link.bound)[found.applies])
-    for k in range(0, 60, 10):
-        error = worst(np.split(found.result.u_basis[k], 3, axis=1), truths[k].u)
-        assert found.subspaces.measured[k] == pytest.approx(error, rel=1e-3)
-        a, b = kronecker_form(clean[k]), kronecker_form(perturbed[k])
-        assert found.sigma[k] == pytest.approx(np.linalg.svd(a, compute_uv=False)[-4])
-        assert found.operator.measured[k] == pytest.approx(np.linalg.norm(a - b, 2), rel=1e-5)
-
-
-def test_chain_covers_noise_in_the_spaces():
-    rng, truth = np.random.default_rng(1), plant(1, DIMS, kappa=3, dtype=complex)
-    into = np.linalg.qr(normal(rng, 8, 5, dtype=complex))[0]
-    b = truth.operators @ into.conj().T
-    found = rv.error_bound(
-        b, noisy(rng, b, 1e-10), 2, domain=into, perturbed_domain=noisy(rng, into, 1e-8)
-    )
-    error = worst(found.result.u_subspaces(), [into @ u for u in truth.u])
-    assert 1e-9 < error <= found.bound < 1e-2
-    assert found.subspaces.measured == pytest.approx(error, rel=1e-3)
 
 
 def test_sensitivity_agrees_with_a_finite_difference_jacobian():

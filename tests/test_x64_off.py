@@ -22,6 +22,7 @@ import sklearn.decomposition
 import rvsd_jax as rv
 from rvsd_jax import estimators
 from tests import truth
+from tests.test_certificate import transcription
 from tests.truth import kronecker_form, misclassified, noisy, normal, relative, worst
 
 DIMS = (1, 2)
@@ -108,6 +109,15 @@ def test_bounds():
     assert found.values.measured == pytest.approx(1e10, rel=1e-3)
     found = rv.null_space_bound(large([[1, 0], [0, 0]]), large([[1, 0.01], [0, 0]]), 1)
     assert found.applies and found.distance.measured == pytest.approx(0.01, rel=1e-3)
+
+
+def test_certificates():
+    bases = PLANTED.u, PLANTED.v
+    found = rv.certify(large(NOISY), bases, 1e-3)
+    ahead = rv.a_priori_bound(large(PLANTED.operators), bases, 1e-3)
+    assert found.bound.dtype == np.float32 and found.applies and ahead.applies
+    expected = transcription(NOISY, *bases, 1e-3 / 0.999 * np.linalg.norm(NOISY))[1]
+    assert np.all((expected < found.bound) & (found.bound < 1.1 * expected))
 
 
 def test_sensitivity():

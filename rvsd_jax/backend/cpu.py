@@ -36,3 +36,6 @@ SERIAL_QR_ENTRIES = 8192
 
 THREADED_BLAS_FROM = 512
 """Factorisations of this size gain more from BLAS threads than XLA's products lose to them."""
+
+DENSE_EIGENVALUES_UP_TO = 600
+"""Above this order, Lanczos on a Cholesky factor finds the least eigenvalue sooner than eigh."""

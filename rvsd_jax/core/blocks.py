@@ -154,8 +154,11 @@ class Blocks:
 
 def as_blocks(given: Any, name: str) -> Blocks:
     """Blocks as they are, or from the pair (u_subspaces, v_subspaces)."""
-    if isinstance(given, Blocks):
-        return given
+    return given if isinstance(given, Blocks) else Blocks.from_subspaces(*as_pair(given, name))
+
+
+def as_pair(given: Any, name: str) -> tuple[Subspaces, Subspaces]:
+    """Require the pair (u_subspaces, v_subspaces)."""
     is_pair = isinstance(given, tuple | list) and len(given) == 2
     if not is_pair or not all(
         isinstance(x, tuple | list) or getattr(x, "ndim", 0) == 3 for x in given
@@ -164,7 +167,7 @@ def as_blocks(given: Any, name: str) -> Blocks:
             f"{name} must be a Split, a Decomposition, or the pair (u_subspaces, v_subspaces) of "
             "two lists with a basis of each block"
         )
-    return Blocks.from_subspaces(*given)
+    return given[0], given[1]
 
 
 def check_fit(operators: Operators, blocks: Blocks) -> None:

@@ -7,9 +7,12 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import block_diag
 from jax.typing import ArrayLike
+from jaxtyping import Inexact
 
 from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.blocks import Blocks
 from rvsd_jax.core.distance import match_blocks
@@ -24,17 +27,17 @@ from rvsd_jax.core.null_space import null_space
 from rvsd_jax.core.plan import Plan, make_plan
 from rvsd_jax.core.problem import WHOLE, Span, prepare, restrict, span
 from rvsd_jax.core.result import Decomposition
-from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import abs2, cross, einsum, epsilon, inner, matmul, tolerance
-from rvsd_jax.linalg.factors import orthonormal
+from rvsd_jax.linalg.arrays import abs2, cross, einsum, epsilon, inner, matmul, safe_sqrt, tolerance
+from rvsd_jax.linalg.factors import inverse, orthonormal
+from rvsd_jax.linalg.shapes import Flag, Labels, Matrix, Operators, PerBlock, Scalar, Stack, Vector
 from rvsd_jax.linalg.stacks import tall, to_stack, wide
-from rvsd_jax.theory.lemmas import (
-    Link,
-    eigenvector_shift,
-    null_space_shift,
-    smallest_gap,
+from rvsd_jax.theory.extremes import (
+    adjoint_singular_value,
+    eigenvalue,
+    largest_eigenvalue,
     spectral_norm,
 )
+from rvsd_jax.theory.lemmas import Link, gaps, null_space_shift
 
 Spaces = tuple[Array | None, Array | None]
 
@@ -42,26 +45,29 @@ Spaces = tuple[Array | None, Array | None]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ErrorBound:
-    """The chain of bounds. Each link holds its largest value over the blocks."""
+    """The chain of bounds. Each link holds its largest value over the blocks.
 
-    applies: Array
-    """Whether every hypothesis holds."""
+    Attributes:
+        applies: Whether every hypothesis holds.
+        operator: ‖A − Ã‖.
+        null_space: The distance between the adjoint algebra and its estimate.
+        projectors: ‖P_j − P̃_j‖_F, for the pair of projectors on U and V.
+        subspaces: dist(U_j, Ũ_j). The bound holds for the V_j too.
+        sigma: The (s+1)-th smallest singular value of A.
+        eigenvalue_gap: δ, of the random element scaled to norm 1.
+        kappa: κ(X), the condition number of the block projectors as a basis of unit vectors.
+        result: The answer of the "published" method, whose error is bounded.
+    """
+
+    applies: Flag
     operator: Link
-    """‖A − Ã‖."""
     null_space: Link
-    """The distance between the adjoint algebra and its estimate."""
     projectors: Link
-    """‖(P_j, Π_j) − (P̃_j, Π̃_j)‖_F."""
     subspaces: Link
-    """dist(U_j, Ũ_j). The bound holds for the V_j too."""
-    sigma: Array
-    """The (s+1)-th smallest singular value of A."""
-    eigenvalue_gap: Array
-    """Of the random element, scaled to norm 1."""
-    kappa: Array
-    """The condition number of the block projectors, as a basis of unit vectors."""
+    sigma: Scalar
+    eigenvalue_gap: Scalar
+    kappa: Scalar
     result: Decomposition = field(repr=False)
-    """The answer of the "published" method, whose error is bounded."""
 
     @property
     def bound(self) -> Array:
@@ -75,60 +81,75 @@ class ErrorBound:
         return {name: getattr(self, name) for name in names}
 
 
-def operator_link(change: Array) -> Link:
+def operator_link(change: Stack) -> Link:
     """‖A − Ã‖ and its bound, for a change in the stack of operators."""
-    scale = jnp.max(jnp.abs(change))
-    gram = AdjointOperator(change / jnp.where(scale > 0, scale, 1)).gram()
-    bound = jnp.hypot(spectral_norm(tall(change)), spectral_norm(wide(change)))
-    return Link(scale * jnp.sqrt(lapack.eigenvalue(gram, -1)), bound)
+    scale = lax.stop_gradient(jnp.max(jnp.abs(change)))
+    unit = change / jnp.where(scale > 0, scale, 1)
+    bound = safe_sqrt(spectral_norm(tall(unit)) ** 2 + spectral_norm(wide(unit)) ** 2)
+    return Link(scale * safe_sqrt(largest_eigenvalue(AdjointOperator(unit).gram())), scale * bound)
 
 
 class _Reference(NamedTuple):
     """The exact decomposition of the clean operators."""
 
-    algebra: Array
+    algebra: Inexact[Array, "s u*u+v*v"]
     """An orthonormal basis, as rows."""
-    coordinates: Array
+    coordinates: Inexact[Array, "s s"]
     """Of each pair of projectors, as columns."""
-    sigma: Array
-    floor: Array
-    weakest: Array
-    """The smallest nonzero singular value of any projector."""
-    u_basis: Array
-    u_labels: Array
+    projectors: Inexact[Array, "s u+v u+v"]
+    """Each pair as one block-diagonal matrix."""
+    sigma: Scalar
+    safe_sigma: Scalar
+    """σ less what rounding in AᴴA, which the null-space solver works on, can hide."""
+    floor: Scalar
+    """How far rounding leaves the clean operators from having blocks."""
+    u_basis: Matrix
+    u_labels: Labels
 
 
-def _reference(stack: Array, count: int) -> _Reference:
+def _reference(stack: Stack, count: int) -> _Reference:
     adjoint = AdjointOperator(stack)
     space = null_space(adjoint, count, solver="dense")
-    coordinates = spaced_idempotents(space, None)
-    split = eigen_split(space)
-    gram = adjoint.gram()
-    # Rounding in AᴴA must never make σ look larger than it is.
-    rounding = 16 * epsilon(stack) * jnp.max(jnp.sum(jnp.abs(gram), axis=1))
-    sigma = jnp.sqrt(jnp.maximum(lapack.eigenvalue(gram, count) - rounding, 0))
+    coordinates, split = spaced_idempotents(space, None), eigen_split(space)
+    projectors = einsum("aj,aik->jik", coordinates, jax.vmap(block_diag)(space.d, space.e))
+    sigma = adjoint_singular_value(stack, count)
+    rounding = 16 * epsilon(stack) * jnp.max(jnp.sum(jnp.abs(adjoint.gram()), axis=1))
     floor = jnp.sqrt(jnp.sum(abs2(jax.vmap(adjoint)(space.d, space.e))))
-
-    def weakest(basis: Array) -> Array:
-        projectors = einsum("aj,aik->jik", coordinates, basis)
-        squares = jax.vmap(lambda p: lapack.eigvalsh(cross(p, p)))(projectors)
-        return jnp.sqrt(jnp.min(jnp.where(squares > 0.5, squares, jnp.inf)))
-
-    least = jnp.minimum(weakest(space.d), weakest(space.e))
-    return _Reference(space.rows, coordinates, sigma, floor, least, split.u_basis, split.u_labels)
+    rounding, floor = lax.stop_gradient((rounding, floor))
+    safe = safe_sqrt(sigma**2 - rounding)
+    return _Reference(
+        space.rows, coordinates, projectors, sigma, safe, floor, split.u_basis, split.u_labels
+    )
 
 
-def _projector_bound(clean: _Reference, element: Array, sine: Array) -> tuple[Array, Array, Array]:
-    """The bound on each pair of projectors, δ and κ, for an element with these coordinates."""
-    norms = jnp.linalg.norm(clean.coordinates, axis=0)
-    dual = lapack.inverse(clean.coordinates)
-    gap, inverse_norm = smallest_gap(matmul(dual, element)), spectral_norm(dual * norms[:, None])
-    kappa = spectral_norm(clean.coordinates / norms[None, :]) * inverse_norm
-    tangent = sine / jnp.sqrt(jnp.maximum(1 - sine**2, 0))
-    shift = eigenvector_shift(kappa, 2 * tangent + sine**2, gap)
-    growth = inverse_norm * len(norms) ** 0.5 * shift
-    within = jnp.linalg.norm(norms) * growth / jnp.maximum(1 - growth, 0) + norms * shift
-    return within + tangent * (norms + within), gap, kappa
+def _projector_link(clean: _Reference, element: Vector, sine: Scalar) -> tuple[PerBlock, Scalar]:
+    """p_j and δ, for an element with these coordinates. p_j is infinite if a hypothesis fails."""
+    dual = inverse(clean.coordinates)
+    norms, dual_norms = (jnp.sqrt(jnp.sum(abs2(x), axis=0)) for x in (clean.coordinates, dual.T))
+    values, tangent = matmul(dual, element), sine / safe_sqrt(1 - sine**2)
+    shifted = einsum("jk,kab->jab", values[None, :] - values[:, None], clean.projectors)
+    spectral, spread = jax.vmap(jax.vmap(spectral_norm))(jnp.stack([clean.projectors, shifted]))
+    residuals = sine * spectral + (spread + sine) * tangent * norms
+
+    # Gershgorin's discs, then each entry of the perturbed eigenvectors, then their scaling.
+    apart = gaps(values)
+    room = 1 - 2 * jnp.sum(dual_norms * residuals) / jnp.min(apart)
+    mixing = dual_norms[:, None] * residuals[None, :] / room / apart
+    rows = jnp.sum(mixing, axis=1)
+    within = (rows * norms + matmul(norms, mixing)) / (1 - jnp.max(rows))
+    holds = (sine < 1) & (room > 0) & (jnp.max(rows) < 1)
+    return jnp.where(holds, within + tangent * (norms + within), jnp.inf), jnp.min(apart)
+
+
+def _weakest(projector: Matrix) -> Scalar:
+    """The smallest singular value of a projector but for its zeros."""
+    rank = jnp.round(jnp.nan_to_num(jnp.trace(projector).real)).astype(jnp.int32)
+    return jnp.sqrt(eigenvalue(cross(projector, projector), len(projector) - rank))
+
+
+def _condition_number(coordinates: Matrix) -> Scalar:
+    unit = coordinates / jnp.sqrt(jnp.sum(abs2(coordinates), axis=0, keepdims=True))
+    return jnp.prod(jax.vmap(spectral_norm)(jnp.stack([unit, inverse(unit)])))
 
 
 def _aligned(columns: Array | None, noisy: Span, rank: int) -> tuple[Span, Array | float]:
@@ -144,17 +165,14 @@ def _aligned(columns: Array | None, noisy: Span, rank: int) -> tuple[Span, Array
 @partial(jax.jit, static_argnums=0)
 def chain(
     plan: Plan,
-    operators: Array,
-    perturbed: Array,
+    operators: Operators,
+    perturbed: Operators,
     spaces: Spaces,
     noisy_spaces: Spaces,
     key: Array | None,
     first: Link | None = None,
 ) -> ErrorBound:
     """The whole chain. A caller that scales one perturbation may pass its ``first`` link."""
-    operators, perturbed, spaces, noisy_spaces = lax.stop_gradient(
-        (operators, perturbed, spaces, noisy_spaces)
-    )
     count, problem = plan.num_blocks, prepare(plan, perturbed, *noisy_spaces)
     estimate = null_space(
         AdjointOperator(problem.stack),
@@ -165,28 +183,29 @@ def chain(
 
     u, u_moved = _aligned(spaces[0], problem.given[0], plan.dim_u)
     v, v_moved = _aligned(spaces[1], problem.given[1], plan.dim_v)
-    scale = jnp.max(jnp.abs(operators))
+    scale = lax.stop_gradient(jnp.max(jnp.abs(operators)))
     stack = restrict(to_stack(operators).astype(problem.stack.dtype) / scale, u, v)
     clean = _reference(stack, count)
     if first is None:
         first = operator_link(restrict(to_stack(perturbed), *problem.given) - stack * scale)
     norm = jnp.sqrt(inner(stack, stack))
     size = first.bound / scale + 8 * epsilon(stack) * norm
-    sine = null_space_shift(size + clean.floor, clean.sigma) + 32 * tolerance(stack)
+    sine = null_space_shift(size + clean.floor, clean.safe_sigma) + 32 * tolerance(stack)
 
     element = random_element(estimate, key)
     element = element / jnp.linalg.norm(element)
     overlap = matmul(estimate.rows, clean.algebra.T.conj())
-    moved, gap, kappa = _projector_bound(clean, matmul(element, overlap), sine)
+    moved, gap = _projector_link(clean, matmul(element, overlap), sine)
     sizes_right = max(stack.shape[::2]) ** 0.5 * jnp.sum(moved) + count / 1000 < 0.25
     exact = clean.floor <= 32 * tolerance(stack) * norm
 
     found = matmul(idempotents(estimate, element)[1].T, estimate.rows)
     true = matmul(clean.coordinates.T, clean.algebra)
-    apart = jnp.sqrt(jnp.sum(abs2(true[:, None] - found[None, :]), axis=2))
+    apart = safe_sqrt(jnp.sum(abs2(true[:, None] - found[None, :]), axis=2))
     basis = u.embed(clean.u_basis)
     truth = Blocks(basis, clean.u_labels, basis, clean.u_labels, count, None)
-    last = 2 * jnp.max(moved) / clean.weakest + jnp.maximum(u_moved, v_moved)
+    turned = null_space_shift(moved, jax.vmap(_weakest)(clean.projectors))
+    last = jnp.max(turned) + jnp.maximum(u_moved, v_moved)
     return ErrorBound(
         applies=exact & sizes_right & estimate.converged & jnp.isfinite(last),
         operator=Link(first.measured, size * scale),
@@ -195,12 +214,13 @@ def chain(
         subspaces=Link(jnp.max(match_blocks(result, truth).distances), last),
         sigma=clean.sigma * scale,
         eigenvalue_gap=gap,
-        kappa=kappa,
+        kappa=_condition_number(clean.coordinates),
         result=result,
     )
 
 
 @entry_point
+@maskable
 def error_bound(
     operators: ArrayLike,
     perturbed: ArrayLike,
@@ -214,17 +234,22 @@ def error_bound(
 ) -> ErrorBound:
     """Bound the error of ``decompose(perturbed, num_blocks, method="published", key=key)``.
 
-    Works under jit and vmap, in O(n⁶) time and O(n⁴) memory. It has no derivative.
+    Works under jit and vmap, in O(n⁶) time and O(m n⁴) memory, and has first derivatives. It
+    needs the true operators: with noisy data alone, use :func:`certify`.
 
     Args:
-        operators: The clean operators, which must have exactly ``num_blocks`` blocks.
-        perturbed: The noisy ones.
+        operators: The clean operators, with shape (m, dim V, dim U). They must have exactly
+            ``num_blocks`` blocks.
+        perturbed: The noisy ones, with the same shape.
         num_blocks: Static, and at least 2.
         key: Of the random element, as in ``decompose``.
         domain: Columns that span the true U, if it lies in a larger space.
         codomain: Columns that span the true V.
         perturbed_domain: The noisy U that ``decompose`` is given; ``domain`` if None.
         perturbed_codomain: The noisy V; ``codomain`` if None.
+
+    Returns:
+        An :class:`ErrorBound`: the scalars ``applies`` and ``bound``, and each link of the chain.
 
     >>> import rvsd_jax as rv
     >>> truth = rv.planted(jax.random.key(0), (2, 3), kappa=3, noise=1e-8)

@@ -77,7 +77,7 @@ def above_noise(operators: np.ndarray, noise: Noise) -> np.ndarray:
     return principal(operators, noise.limit(entries) * (1 + (m / entries) ** 0.5))
 
 
-def _weakest_cuts(fit: Fit, noise: Noise) -> Fit:
+def cleanest_cuts(fit: Fit, noise: Noise) -> Fit:
     """Keep the cuts that are as clean as the cleanest, so that levels are met in order."""
     couplings, count = fit.pair_noise, fit.split.count
     freedom = (
@@ -91,11 +91,16 @@ def _weakest_cuts(fit: Fit, noise: Noise) -> Fit:
     return polish(evaluate(fit.problem, fit.split.relabelled(groups)), noise.floor)
 
 
+def _weighed(view: View, fit: Fit) -> Attempt:
+    like_noise = is_two_sided(fit) and (is_even(fit) or not view.even)
+    return Attempt(view, fit, evidence(fit, view.floor) if like_noise else -np.inf)
+
+
 def _attempt(view: View, start: Split, noise: Noise, hopeful: bool) -> Attempt | None:
     try:
         rough = fit = evaluate(view.problem, start)
         if hopeful:
-            fit = _weakest_cuts(polish(fit, view.floor / CLEAR), noise)
+            fit = cleanest_cuts(polish(fit, view.floor / CLEAR), noise)
         if is_collapsed(fit, noise.typical):
             # Copies of a block drift together, but gain no more by it than noise gives.
             if rough.noise > min(UNEVEN**2 * fit.noise, noise.typical * UNEVEN**2) or is_collapsed(
@@ -105,19 +110,31 @@ def _attempt(view: View, start: Split, noise: Noise, hopeful: bool) -> Attempt |
             fit = rough
     except np.linalg.LinAlgError:  # So collapsed that its bases are singular.
         return None
-    like_noise = is_two_sided(fit) and (is_even(fit) or not view.even)
-    return Attempt(view, fit, evidence(fit, view.floor) if like_noise else -np.inf)
+    return _weighed(view, fit)
 
 
-def best_split(
+def carried(attempt: Attempt, view: View) -> Attempt:
+    """The same blocks, fitted in another frame."""
+    split = view.frame.enter(attempt.view.frame.leave(attempt.fit.split))
+    return _weighed(view, polish(evaluate(view.problem, split), view.floor / CLEAR))
+
+
+def _ranked(found: list[Attempt], new: Attempt) -> list[Attempt]:
+    """The likeliest attempt of each view, likeliest first."""
+    best = {id(x.view): x for x in sorted([new, *found[::-1]], key=lambda x: x.evidence)}
+    return sorted(best.values(), key=lambda x: -x.evidence)
+
+
+def best_splits(
     views: Sequence[View], noise: Noise, rng: np.random.Generator, quiet: bool = False
-) -> tuple[Attempt | None, bool]:
-    """The first clear split of the first view's operators, or else the likeliest one.
+) -> tuple[list[Attempt], bool]:
+    """The likeliest split in each view, likeliest first. A clear one ends the search.
 
     Also returns whether the proposals were complete. With ``quiet``, splits under heavy noise
     are not wanted.
     """
-    base, best, settled = views[0], None, True
+    base, settled = views[0], True
+    found: list[Attempt] = []
     rotation = base.problem.kind == "orthogonal"
     one_angle = rotation and base.problem.pairs.dim_u == 2  # One optimum.
     # Inside a level of light noise, a split that leaves far more may be a real coupling.
@@ -140,14 +157,12 @@ def best_split(
                 if attempt is None:
                     continue
                 if view is base and attempt.fit.noise <= noise.floor:
-                    return attempt, True
+                    return [attempt], True
                 split = attempt.fit.split if view is source else split
-                best = attempt if best is None or attempt.evidence > best.evidence else best
+                found = _ranked(found, attempt)
             # Any cut through a weak block leaves little, but not in the frame that made it strong.
             clear = start.noise**2 < 1 / CLEAR
-            if clear and best is not None and best.convincing and best.contrast < enough:
-                return best, True
-            if best is not None and one_angle:
-                return best, True
+            if found and (one_angle or (clear and found[0].convincing and found[0].contrast < enough)):
+                return found, True
         settled = settled and proposer.settled
-    return best, settled
+    return found, settled

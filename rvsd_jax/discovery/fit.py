@@ -13,7 +13,6 @@ from rvsd_jax.discovery.split import (
     Kind,
     Split,
     block_sums,
-    orthonormal_blocks,
     rms,
     triangular_factor,
 )
@@ -44,6 +43,8 @@ class Problem:
 
     operators: np.ndarray
     kind: Kind
+    given: int = 0
+    """How many operators these stand for, if more."""
 
     @cached_property
     def pairs(self) -> Pairs:
@@ -124,20 +125,6 @@ class Fit:
     def blocks(self) -> np.ndarray:
         """The block diagonal operators that fit."""
         return self._projection[1] if self.least_squares else self.transformed * self.split.inside
-
-    @property
-    def overlap(self) -> float:
-        """The logarithm of the Gram determinant of the blocks' entries: 0 if they are orthogonal.
-
-        That is its upper bound, which stands in for it in a large problem.
-        """
-        if not self.least_squares:
-            return 0.0
-        split = self.split
-        v, u = np.nonzero(split.inside)
-        columns = orthonormal_blocks(np.linalg.inv(split.rows), split.v_labels)[:, v]
-        rows = orthonormal_blocks(dagger(np.linalg.inv(split.basis)), split.u_labels)[:, u]
-        return float(np.linalg.slogdet(dagger(columns) @ columns * (rows.T @ rows.conj()))[1])
 
     @cached_property
     def misfit(self) -> float:

@@ -1,18 +1,17 @@
 """Nested splits: refine at one level of noise until nothing splits, then go on to the next."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rvsd_jax.discovery.attempts import Attempt, Noise, View, above_noise, best_split
+from rvsd_jax.discovery.attempts import Attempt, Noise, View, above_noise, best_splits, cleanest_cuts
 from rvsd_jax.discovery.eigenspaces import components
 from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
 from rvsd_jax.discovery.frames import Frame, norms, principal, traceless
 from rvsd_jax.discovery.proposals import rules_out_quiet_splits
 from rvsd_jax.discovery.split import Kind, Split, rms
 from rvsd_jax.discovery.thresholds import CLEAR, ELEMENTS, LIGHT, ROUNDING, UNEVEN
-from rvsd_jax.discovery.verdict import evidence, uneven_noise
+from rvsd_jax.discovery.verdict import uneven_noise
 from rvsd_jax.linalg.arrays import dagger
 
 
@@ -72,9 +71,10 @@ def _candidate(
         return _Candidate()
     independent = principal(operators, floor)
     view = View(Frame.of(independent), Problem(independent, kind), floor)
-    attempt, settled = best_split([view], noise, rng, quiet)
-    if attempt is None:
+    attempts, settled = best_splits([view], noise, rng, quiet)
+    if not attempts:
         return _Candidate(settled=settled)
+    attempt = attempts[0]
     inner, outer = attempt.fit.split, fit.split
     split = inner._replace(
         basis=outer.basis[:, outer.u_labels == j] @ inner.basis,
@@ -214,6 +214,21 @@ class _Climber:
         self.known = [self.known[x[0]] if len(x) == 1 else fresh for x in members]
         return True
 
+    def retreat(self) -> bool:
+        """Start again from the cleanest cuts, if the first split was no match for them.
+
+        A weak coupling can be proposed before the true blocks are. Returns whether it was.
+        """
+        fit, noise = self.fit, self.noise
+        if not fit.least_squares or noise.size <= noise.floor or self.rejoined:
+            return False
+        clean = cleanest_cuts(fit, Noise(0.0, 1, self.floor))
+        if noise.size <= CLEAR**0.5 * _rise(self.previous, clean, self.floor).typical:
+            return False
+        self.fit, self.worst, self.rejoined = clean, clean.noise, 1
+        self.known = [None] * clean.split.count
+        return True
+
     def rung(self) -> Rung:
         known = [x for x in self.known if x]
         best = min(known, key=lambda x: x.noise)
@@ -229,50 +244,31 @@ class _Climber:
         )
 
 
-def climb(views: Sequence[View], tol: float | None, rng: np.random.Generator) -> list[Rung]:
-    """The levels of the first view's operators, coarsest first; one block if there is none.
+def climb(first: Attempt, floor: float, nested: bool, rng: np.random.Generator) -> list[Rung]:
+    """The levels in one frame, coarsest first, from a first split.
 
-    The view that best explains the first split serves for all the others. With a tolerance,
-    every split within it stands and no other does.
+    Args:
+        floor: The noise up to which every split stands.
+        nested: Whether to go on to splits with more noise than the first.
     """
-    base = views[0]
-    unknown = Noise(0.0, 1, max(base.floor, UNEVEN * (tol or 0)))
-    whole = evaluate(base.problem, Split.whole(base.problem.operators))
-    if min(base.problem.operators.shape[1:]) == 1 or not len(
-        above_noise(base.problem.operators, unknown)
-    ):
-        return [Rung(base, whole, unknown, np.inf, np.nan)]
-    first, settled = best_split(views if tol is None else views[:1], unknown, rng)
-    one_block = Rung(
-        base, whole, unknown, np.inf, np.nan if first is None else first.residual, settled
-    )
-    exact = first is not None and first.view is base and first.fit.noise <= unknown.floor
-    if first is None or not (exact or (tol is None and first.plausible)):
-        return [one_block]
-
-    climber = _Climber(first.view, first.fit, unknown.floor if exact else first.view.floor, rng)
+    climber = _Climber(first.view, first.fit, floor, rng)
+    # Real data hold weak couplings at every strength, so heavy white noise gets less leeway.
+    light = LIGHT * rms(first.view.problem.operators)
     rungs: list[Rung] = []
     while True:
         while climber.refine():
             pass
-        if climber.rejoin():
+        if climber.rejoin() or (not rungs and climber.retreat()):
             if rungs and climber.fit.split.count <= climber.previous.split.count:
                 return rungs
             continue
-        real = climber.further() if tol is None else []
+        real = climber.further() if nested else []
         uneven = uneven_noise(climber.fit)
         worst = max(climber.noise.typical, climber.worst, uneven)
-        # Real data hold weak couplings at every strength, so heavy white noise gets less leeway.
-        light = LIGHT * rms(first.view.problem.operators)
         leeway = np.clip(np.inf if uneven else light / worst, UNEVEN**2, CLEAR**0.5)
         if real and real[0][2].noise <= leeway * worst:
             climber.accept({real[0][0]: real[0][1]})
             continue
-        if not rungs and not exact:  # Only the finished split need be convincing.
-            fit = climber.fit
-            final = Attempt(first.view, fit, max(first.evidence, evidence(fit, first.view.floor)))
-            if not final.convincing:
-                return [one_block._replace(decided=not final.plausible)]
         rungs.append(climber.rung())
         if not real or real[0][2].noise > light:
             return rungs

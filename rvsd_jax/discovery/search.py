@@ -10,8 +10,9 @@ from rvsd_jax.discovery.findings import Findings, level, ordered
 from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
 from rvsd_jax.discovery.frames import norms, traceless
 from rvsd_jax.discovery.kernels import directions, set_aside
-from rvsd_jax.discovery.levels import Rung, block_operators, climb
+from rvsd_jax.discovery.levels import Rung, block_operators
 from rvsd_jax.discovery.precision import DOUBLE, Precision, is_short
+from rvsd_jax.discovery.rivals import levels
 from rvsd_jax.discovery.split import KEEPS_IDENTITY, Kind, Split, rms
 from rvsd_jax.discovery.thresholds import CLEAR, LIGHT, MOST_OPERATORS, UNEVEN
 from rvsd_jax.discovery.verdict import is_blurred, predicted_error, uneven_noise
@@ -56,7 +57,7 @@ def _climb_all(
     def attempt(scaled: Scaled, sides: tuple, cut: float) -> _Outcome:
         outer = set_aside(sides[0], sides[1], kind, cut)
         seen = views(scaled, _live(outer), kind, scaled.floor(precision), weigh, rng)
-        return _Outcome(scaled, outer, seen[0], climb(seen, tol, rng))
+        return _Outcome(scaled, outer, seen[0], levels(seen, tol, rng))
 
     scaled = given.without_units(kind, precision)
     sides = directions(scaled.operators, kind)
@@ -142,12 +143,12 @@ def _restored(
 
 
 def _findings(outcome: _Outcome, near: float | None, rng: np.random.Generator) -> Findings:
-    rung, levels = outcome.chosen, []
+    rung, listed = outcome.chosen, []
     for each in outcome.rungs:
         fit, zero = _with_dust_cut(each)
         split, _ = _restored(outcome, each.view, fit.split, np.arange(len(zero)), zero)
-        levels.append(level(split, _plain_noise(outcome, each)))
-        if near is not None and levels[-1].noise <= near * UNEVEN:
+        listed.append(level(split, _plain_noise(outcome, each)))
+        if near is not None and listed[-1].noise <= near * UNEVEN:
             rung = each
     (fit, zero), view = _with_dust_cut(rung), rung.view
     kind, exact = fit.problem.kind, rung.noise.size <= view.floor
@@ -162,7 +163,7 @@ def _findings(outcome: _Outcome, near: float | None, rng: np.random.Generator) -
         split,
         classes,
         _plain_noise(outcome, rung),
-        tuple(levels),
+        tuple(listed),
         rung.next_residual,
         error,
         exact,

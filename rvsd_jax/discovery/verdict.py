@@ -39,6 +39,18 @@ def chance_ratio(freedom: float, reference: float, tries: float = 1) -> float:
     return UNEVEN * float(quantile) ** 0.5
 
 
+def _root(tall: np.ndarray, floor: float) -> np.ndarray:
+    """The triangular factor of the rows' second moments, with floor² added to their diagonal."""
+    n = tall.shape[1]
+    gram = dagger(tall) @ tall / len(tall) + floor**2 * np.eye(n)
+    factor, failed = scipy.linalg.get_lapack_funcs("potrf", (gram,))(gram)
+    pivots = np.abs(np.diagonal(factor))
+    if failed or pivots.min() ** 2 < ROUNDING * CLEAR * np.diagonal(gram).real.max():
+        # The Gram matrix resolves half the digits, and a frame's units can span them all.
+        return triangular_factor(np.vstack([tall / len(tall) ** 0.5, floor * np.eye(n)]))
+    return factor
+
+
 def _whitening(operators: np.ndarray, floor: float) -> tuple[float, list[np.ndarray]]:
     """The likeliest Gaussian entries with rows and columns mixed freely, after one sweep.
 
@@ -49,13 +61,10 @@ def _whitening(operators: np.ndarray, floor: float) -> tuple[float, list[np.ndar
     for side in range(2):
         operators = dagger(operators @ maps[0]) if side else operators
         tall = operators.reshape(-1, operators.shape[2])
-        gram = dagger(tall) @ tall / len(tall)
-        largest = np.diagonal(gram).real.max()
-        shift = max(floor**2, len(gram) * np.finfo(float).eps * largest)
-        factor = scipy.linalg.cholesky(gram + shift * np.eye(len(gram)), check_finite=False)
-        total += 2 * float(np.log(np.diagonal(factor).real).mean())
+        factor = _root(tall, floor)
+        total += 2 * float(np.log(np.abs(np.diagonal(factor))).mean())
         maps.append(scipy.linalg.get_lapack_funcs("trtri", (factor,))(factor)[0])
-        floor /= max(largest, floor**2) ** 0.5
+        floor /= np.linalg.norm(factor, axis=0).max()
     return total, maps
 
 
@@ -92,6 +101,56 @@ def _unabsorbed(fit: Fit) -> tuple[np.ndarray, float]:
     return np.clip(entries - absorbed, 0, outside), absorbed
 
 
+def _deviations(fit: Fit, floor: float) -> np.ndarray:
+    """The principal deviations of an operator of size 1, if each block is mixed Gaussian entries.
+
+    A large problem takes the blocks to be orthogonal, which can only raise their product.
+    """
+    split, sizes = fit.split, norms(fit.problem.operators)
+    columns, rows = np.linalg.inv(split.rows), dagger(np.linalg.inv(split.basis))
+    factors = []
+    for u, v in zip(spans(split.u_labels), spans(split.v_labels), strict=True):
+        (left, on_v), (right, on_u) = np.linalg.qr(columns[:, v]), np.linalg.qr(rows[:, u])
+        maps = _whitening(on_v @ fit.blocks[:, v, u] @ dagger(on_u) / sizes, floor)[1]
+        right, left = (
+            x @ dagger(np.linalg.inv(y)) for x, y in zip((right, left), maps, strict=True)
+        )
+        factors.append((left, right.conj()))
+    if fit.least_squares:
+        return scipy.linalg.svdvals(np.hstack([np.kron(*pair) for pair in factors]))
+    return np.concatenate([np.kron(*map(scipy.linalg.svdvals, pair)) for pair in factors])
+
+
+def _surplus(fit: Fit) -> float:
+    """The log odds that come from having more operators than the blocks have dimensions.
+
+    The blocks then predict that the span ends there, but for noise. Independent operators fall
+    by a factor g at that place with a chance of about g⁻ᵏ, where k operators are to spare. As
+    they may well be dependent, three at most count.
+    """
+    problem, (u, v) = fit.problem, fit.split.sizes
+    mirrored = problem.share == 1 / 2
+    entries = u * (u + 1) // 2 if mirrored and problem.pairs.dtype.kind != "c" else u * v
+    dimension = int(entries.sum()) - (problem.kind in KEEPS_IDENTITY)
+    sizes = norms(problem.operators).ravel()
+    if len(sizes) <= dimension:
+        return 0.0
+    spare = min(max(problem.given, len(sizes)) - dimension, 3)
+    return spare * float(np.log(sizes[dimension - 1] / max(sizes[dimension], fit.noise)))
+
+
+def _overfit(problem: Problem, noise: float) -> float:
+    """What mixing the operators gains in log variance from those that hold only white noise.
+
+    Orthogonal combinations of noise are not equally strong: the j-th has only the dimensions
+    that the others leave. The gain is no sign of mixing, so it is taken back.
+    """
+    sizes, entries = norms(problem.operators).ravel(), problem.operators[0].size * problem.share
+    edge = noise * (1 + (max(problem.given, len(sizes)) / entries) ** 0.5)
+    places = np.flatnonzero(sizes <= edge)
+    return -float(np.log(np.maximum(entries - places, 1) / entries).sum())
+
+
 def evidence(fit: Fit, floor: float) -> float:
     """The logarithm of the odds of these blocks with white noise, against no structure at all.
 
@@ -109,13 +168,12 @@ def evidence(fit: Fit, floor: float) -> float:
         return -np.inf
     odds = float(left @ (whole + 2 * np.log(sizes.ravel() / noise)))
     odds -= absorbed * (np.log(m) + (ROTATION_COST if problem.kind == "orthogonal" else BASIS_COST))
-    odds -= m * fit.overlap
-    columns, rows = np.linalg.inv(split.rows), np.linalg.inv(split.basis)
-    for u, v in zip(spans(split.u_labels), spans(split.v_labels), strict=True):
-        on_v, on_u = (triangular_factor(x) for x in (columns[:, v], dagger(rows[u])))
-        block = on_v @ fit.blocks[:, v, u] @ dagger(on_u) / sizes
-        odds -= block.size * (_whitening(block, relative)[0] - whole)
-    return odds * problem.share / (1 if problem.pairs.dtype.kind == "c" else 2)
+    # Along no direction can the blocks be known to vary less than the noise.
+    deviations = np.maximum(_deviations(fit, relative), noise / sizes.reshape(-1, 1))
+    odds -= float(np.sum(2 * np.log(deviations) - whole))
+    odds += split.inside.size * _overfit(problem, noise)
+    odds *= problem.share / (1 if problem.pairs.dtype.kind == "c" else 2)
+    return odds + max(_surplus(fit), 0)
 
 
 def is_two_sided(fit: Fit) -> bool:
@@ -177,7 +235,9 @@ def is_even(fit: Fit) -> bool:
     """Whether the operators that the bases were not spent on are all left the same misfit."""
     left, _ = _unabsorbed(fit)
     misfits = norms(fit.transformed * ~fit.split.inside).ravel()[left == left[-1]]
-    return bool(misfits.max() <= CLEAR * misfits.min())
+    # Toward the end of their space, the weakest combinations even of white noise fall to 0.
+    entries = fit.split.inside.size * fit.problem.share
+    return bool(misfits.max() <= CLEAR * misfits[: max(int(entries / 2), 1)].min())
 
 
 def predicted_error(

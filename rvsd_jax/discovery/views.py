@@ -9,7 +9,7 @@ from rvsd_jax.discovery.fit import Problem
 from rvsd_jax.discovery.frames import Frame, balanced, norms, principal, traceless
 from rvsd_jax.discovery.precision import Precision
 from rvsd_jax.discovery.split import KEEPS_IDENTITY, Kind, Split, rms, triangular_factor
-from rvsd_jax.discovery.thresholds import MOST_OPERATORS, ROUNDING, UNEVEN
+from rvsd_jax.discovery.thresholds import CLEAR, MOST_OPERATORS, ROUNDING, UNEVEN
 from rvsd_jax.linalg.arrays import abs2, dagger
 
 
@@ -79,7 +79,8 @@ def _view(
         operators = np.tensordot(mixing, operators, (0, 0))
     reach = floor * (1 + (len(operators) / operators[0].size) ** 0.5)
     strong = principal(operators, reach)
-    return View(frame, Problem(strong if len(strong) else 0 * operators[:1], kind), floor, even)
+    problem = Problem(strong if len(strong) else 0 * operators[:1], kind, len(operators))
+    return View(frame, problem, floor, even)
 
 
 def views(
@@ -95,7 +96,9 @@ def views(
     if not found[0].problem.operators.any():
         return found
     given = found[0].frame
-    if differ(scaled.left) or differ(scaled.right):
+    spread = np.prod([x.max() / x.min() for x in (scaled.left, scaled.right)])
+    # Noise that is white as given, and yet below the weakest channel, must be more than rounding.
+    if (differ(scaled.left) or differ(scaled.right)) and floor * spread < 1 / CLEAR**2:
         back = scaled.leave(live)
         right, left = (np.linalg.inv(triangular_factor(x)) for x in (back.basis, dagger(back.rows)))
         left = np.linalg.inv(right) if kind in KEEPS_IDENTITY else dagger(left)

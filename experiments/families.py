@@ -24,34 +24,34 @@ class Problem(NamedTuple):
     """The class of each such coordinate."""
 
 
-def _sizes(rng: Generator) -> list[int]:
+def block_sizes(rng: Generator) -> list[int]:
     return rng.integers(1, 7, rng.integers(2, 5)).tolist()
 
 
 def heavy_tailed(rng: Generator) -> Blocks:
-    return [rng.standard_t(3, (6, d, d)) for d in _sizes(rng)]
+    return [rng.standard_t(3, (6, d, d)) for d in block_sizes(rng)]
 
 
 def complex_entries(rng: Generator) -> Blocks:
-    return [rng.normal(size=(4, d, d, 2)) @ [1, 1j] for d in _sizes(rng)]
+    return [rng.normal(size=(4, d, d, 2)) @ [1, 1j] for d in block_sizes(rng)]
 
 
 def covariances(rng: Generator) -> Blocks:
-    factors = [rng.normal(size=(8, d, 3 * d)) for d in _sizes(rng)]
+    factors = [rng.normal(size=(8, d, 3 * d)) for d in block_sizes(rng)]
     return [x @ x.mT / x.shape[2] for x in factors]
 
 
 def chains(rng: Generator) -> Blocks:
     """Tight-binding Hamiltonians: nearest-neighbour hopping, and disorder on the sites."""
     blocks = []
-    for d in _sizes(rng):
+    for d in block_sizes(rng):
         hopping = rng.uniform(0.5, 1.5, (5, d, 1)) * np.eye(d, k=1)
         blocks.append(hopping + hopping.mT + rng.normal(size=(5, d, 1)) * np.eye(d))
     return blocks
 
 
 def many_matrices(rng: Generator) -> Blocks:
-    return [rng.uniform(-1, 1, (60, d, d)) for d in _sizes(rng)]
+    return [rng.uniform(-1, 1, (60, d, d)) for d in block_sizes(rng)]
 
 
 def large(rng: Generator) -> Blocks:
@@ -59,7 +59,7 @@ def large(rng: Generator) -> Blocks:
 
 
 def graded(rng: Generator) -> Blocks:
-    return [rng.normal(size=(5, d, d)) * 0.2**j for j, d in enumerate(_sizes(rng))]
+    return [rng.normal(size=(5, d, d)) * 0.2**j for j, d in enumerate(block_sizes(rng))]
 
 
 def rectangular(rng: Generator) -> Blocks:

@@ -46,12 +46,23 @@ class Attempt(NamedTuple):
         return self.evidence > -np.log(CHANCE) and self.contrast < LARGEST_NOISE
 
     @property
+    def basis_entries(self) -> float:
+        """How many numbers were fitted to part the blocks."""
+        turns = self.fit.problem.absorbed(self.fit.split) * self.fit.problem.share
+        return float(turns.sum() - np.trace(turns))
+
+    @property
     def plausible(self) -> bool:
         """Whether it would be convincing if its bases had cost less: too likely to dismiss."""
-        turns = self.fit.problem.absorbed(self.fit.split) * self.fit.problem.share
-        return self._replace(
-            evidence=self.evidence + (turns.sum() - np.trace(turns)) / 2
-        ).convincing
+        return self._replace(evidence=self.evidence + self.basis_entries / 2).convincing
+
+    @property
+    def suggestive(self) -> bool:
+        """Whether it is clean, and only the cost of its bases keeps the odds below even.
+
+        Few or ill-conditioned operators have such splits with and without blocks.
+        """
+        return self.contrast < 1 / CLEAR and self.evidence + self.basis_entries > 0
 
 
 class Noise(NamedTuple):
@@ -103,9 +114,8 @@ def _attempt(view: View, start: Split, noise: Noise, hopeful: bool) -> Attempt |
             fit = cleanest_cuts(polish(fit, view.floor / CLEAR), noise)
         if is_collapsed(fit, noise.typical):
             # Copies of a block drift together, but gain no more by it than noise gives.
-            if rough.noise > min(UNEVEN**2 * fit.noise, noise.typical * UNEVEN**2) or is_collapsed(
-                rough, noise.typical
-            ):
+            as_good = rough.noise <= UNEVEN**2 * min(fit.noise, noise.typical)
+            if not as_good or is_collapsed(rough, noise.typical):
                 return None
             fit = rough
     except np.linalg.LinAlgError:  # So collapsed that its bases are singular.
@@ -162,7 +172,9 @@ def best_splits(
                 found = _ranked(found, attempt)
             # Any cut through a weak block leaves little, but not in the frame that made it strong.
             clear = start.noise**2 < 1 / CLEAR
-            if found and (one_angle or (clear and found[0].convincing and found[0].contrast < enough)):
+            if found and (
+                one_angle or (clear and found[0].convincing and found[0].contrast < enough)
+            ):
                 return found, True
         settled = settled and proposer.settled
     return found, settled

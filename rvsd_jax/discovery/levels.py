@@ -4,7 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rvsd_jax.discovery.attempts import Attempt, Noise, View, above_noise, best_splits, cleanest_cuts
+from rvsd_jax.discovery.attempts import (
+    Attempt,
+    Noise,
+    View,
+    above_noise,
+    best_splits,
+    cleanest_cuts,
+)
 from rvsd_jax.discovery.eigenspaces import components
 from rvsd_jax.discovery.fit import Fit, Problem, evaluate, polish
 from rvsd_jax.discovery.frames import Frame, norms, principal, traceless

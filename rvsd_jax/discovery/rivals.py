@@ -66,8 +66,10 @@ def levels(views: Sequence[View], tol: float | None, rng: np.random.Generator) -
     whole = whole._replace(next_residual=first.residual, settled=settled)
     if first.view is base and first.fit.noise <= unknown.floor:
         return climb(first, unknown.floor, tol is None, rng)
-    if tol is not None or not first.plausible:
+    if tol is not None:
         return [whole]
+    if not first.plausible:
+        return [whole._replace(decided=not any(x.suggestive for x in attempts))]
 
     leader = _Answer.starting_at(first, rng)
     others = [_Answer.starting_at(x, rng) for x in rivals if _disputes(x, leader.attempt)]

@@ -148,7 +148,7 @@ def _findings(outcome: _Outcome, near: float | None, rng: np.random.Generator) -
         fit, zero = _with_dust_cut(each)
         split, _ = _restored(outcome, each.view, fit.split, np.arange(len(zero)), zero)
         listed.append(level(split, _plain_noise(outcome, each)))
-        if near is not None and listed[-1].noise <= near * UNEVEN:
+        if near is not None and (len(listed) == 1 or listed[-1].noise <= near * UNEVEN):
             rung = each
     (fit, zero), view = _with_dust_cut(rung), rung.view
     kind, exact = fit.problem.kind, rung.noise.size <= view.floor
@@ -192,7 +192,8 @@ def search(
     """
     if tol:
         free = _search(operators, kind, rng, None, precision, weigh, near=tol)
-        if tol / CLEAR <= free.noise <= tol * UNEVEN:
+        # Noise is a larger share of a small operator than of the stack that a user would measure.
+        if tol / CLEAR <= free.noise <= tol * CLEAR**0.5:
             return free
         forced = _search(operators, kind, rng, tol, precision, weigh)
         return forced._replace(levels=free.levels)

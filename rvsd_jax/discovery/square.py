@@ -19,8 +19,6 @@ _EXACT = ROUNDING * CLEAR**2
 
 def _splits_again(matrices: MatrixSet, columns: np.ndarray, rng: np.random.Generator) -> bool:
     """Whether an exact block has blocks of its own, at a higher level of noise."""
-    if columns.shape[1] == matrices.n:
-        return True  # That is for the whole search to say.
     block = np.array([dagger(columns) @ (x @ columns) for x in matrices.few(rng)])
     return has_light_split(block, "orthogonal", rng)
 

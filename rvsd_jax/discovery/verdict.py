@@ -85,7 +85,7 @@ def _unstructured(operators: np.ndarray, kind: Kind) -> float:
         # Offsets can also make a kernel out of a block of size 1. That is structure, and unlike
         # ill conditioning it leaves a cliff in the whitened identity's singular values.
         values = np.linalg.svd(dagger(on_v) @ on_u, compute_uv=False)
-        if np.all(values[:-1] < CLEAR**2 * values[1:]):
+        if np.all(values[:-1] < CLEAR * values[1:]):
             best = min(best, variance)
     return best
 

@@ -10,6 +10,7 @@ import numpy as np
 import rvsd_jax as rv
 from experiments.benchmark.timing import header, row
 from experiments.families import DISGUISES, FAMILIES, KINDS, Problem, hidden
+from experiments.measured import MEASURED, NOISES, measure
 from experiments.problems import symmetric_blocks
 
 OUTCOMES = "right", "refused", "wrong but ok"
@@ -41,6 +42,21 @@ def families(seed: int = 1) -> None:
             for kind, disguise, noise in product(kinds, DISGUISES, (0, 1e-7, 1e-4))
         )
         row(family.__name__.replace("_", " "), *(counts[x] for x in OUTCOMES))
+
+
+def measured(seed: int = 1, trials: int = 2) -> None:
+    levels = 1e-5, 1e-3, 1e-2
+    header("Right / refused / wrong but ok at κ = 5, four noises", "family", *map(str, levels))
+    rng = np.random.default_rng(seed)
+    for family, kinds in MEASURED.items():
+        cells = []
+        for level in levels:
+            counts = Counter(
+                outcome(measure(rng, hidden(rng, kind, family(rng), 5, 0), shape, level))
+                for kind, shape, _ in product(kinds, NOISES, range(trials))
+            )
+            cells.append(" / ".join(str(counts[x]) for x in OUTCOMES))
+        row(family.__name__.replace("_", " "), *cells)
 
 
 def noise(trials: int = 100) -> None:
@@ -95,6 +111,6 @@ def given(trials: int = 1000) -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    studies = {f.__name__: f for f in (families, noise, nulls, given)}
+    studies = {f.__name__: f for f in (families, measured, noise, nulls, given)}
     for name in sys.argv[1:] or studies:
         studies[name]()

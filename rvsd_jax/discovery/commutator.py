@@ -14,7 +14,7 @@ from rvsd_jax.discovery.split import (
     mirror_image,
     triangular_factor,
 )
-from rvsd_jax.discovery.thresholds import DENSE, ROUNDING, STEPS
+from rvsd_jax.discovery.thresholds import CLEAR, DENSE, ROUNDING, STEPS
 from rvsd_jax.linalg.arrays import dagger
 from rvsd_jax.linalg.limits import require_memory
 
@@ -150,7 +150,7 @@ def _lanczos(operator: Commutator, start: np.ndarray) -> Spectrum:
     basis = np.empty((0, pairs.size))
     diagonal: list[float] = []
     lengths: list[float] = []
-    vector, first = start, len(fixed)
+    vector, first, next_look = start, len(fixed), 1
     for k in range(first, first + STEPS + 1):
         if k >= len(basis):  # Few searches need all the steps, so room is made as they go.
             require_memory(3 * k * pairs.size, float, "the search for noisy blocks")
@@ -159,13 +159,15 @@ def _lanczos(operator: Commutator, start: np.ndarray) -> Spectrum:
             vector = vector - (basis[:k] @ vector) @ basis[:k]
         vector = pairs.flat(*pairs.pair(vector)) / 2 if pairs.kind == "orthogonal" else vector
         lengths.append(float(np.linalg.norm(vector)))
-        if diagonal:
+        exhausted = diagonal and lengths[-1] <= ROUNDING * max(diagonal)
+        # The Ritz values of a long run cost as much as a step, so they are looked at ever less.
+        if exhausted or len(diagonal) >= next_look:
+            next_look = min(int(len(diagonal) * (1 + 1 / CLEAR)) + 1, STEPS)
             squares = scipy.linalg.eigvalsh_tridiagonal(diagonal, lengths[1:-1])
             squares = np.maximum(squares / squares[-1], np.finfo(float).eps)
             low, high = np.append(squares, 1)[_widest(squares)[0] + np.array([-1, 0])]
             # Chebyshev's bound on what the vectors below the widest gap still hold of the rest.
-            settled = 2 * len(diagonal) * high**0.5 > np.log(pairs.size / low)
-            settled = settled or lengths[-1] <= ROUNDING * max(diagonal)
+            settled = exhausted or 2 * len(diagonal) * high**0.5 > np.log(pairs.size / low)
             if settled or len(diagonal) == STEPS:
                 break
         basis[k] = vector / lengths[-1]

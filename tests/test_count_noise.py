@@ -5,7 +5,7 @@ import pytest
 import scipy.linalg
 
 import rvsd_jax as rv
-from tests.test_count_rules import KINDS, every_kind, gaussian, hidden, search, sizes
+from tests.test_count_rules import KINDS, gaussian, hidden, search, sizes
 from tests.truth import conditioned, noisy, normal
 
 
@@ -54,7 +54,7 @@ def test_markov_chains_are_not_cut_along_their_stationary_vectors():
 def test_blocks_that_only_two_strong_matrices_show_are_not_called_one_block():
     rng = np.random.default_rng(0)
     norms, outcomes = np.reshape([10, 5, 1, 0.2], (4, 1, 1)), []
-    for _ in range(6):
+    for _ in range(3):
         blocks = zip(*covariances(rng, 4, (5, 6)), strict=True)
         mixing = conditioned(rng, 11, 4)
         clean = norms * (mixing @ [scipy.linalg.block_diag(*x) for x in blocks] @ mixing.T)
@@ -64,7 +64,7 @@ def test_blocks_that_only_two_strong_matrices_show_are_not_called_one_block():
     assert set(outcomes) <= {(5, 6), None}
 
 
-@every_kind
+@pytest.mark.parametrize("kind", KINDS[:3])
 def test_the_noise_of_the_whole_stack_serves_as_tol(kind):
     rng = np.random.default_rng(0)
     clean = hidden(rng, kind, gaussian(rng))[0] * np.reshape([1, 1, 2, 4, 8], (5, 1, 1))

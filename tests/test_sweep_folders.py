@@ -91,6 +91,25 @@ def test_an_edited_setting_is_refused(folder, monkeypatch):
     assert contents(folder) == before
 
 
+@pytest.mark.parametrize(
+    "wrap", [jax.jit, jax.checkpoint, lambda f: lambda x: jax.lax.cond(x < 99, f, f, x)]
+)
+def test_an_edit_reaches_a_helper_that_jax_has_traced(wrap, tmp_path, monkeypatch):
+    helper = wrap(lambda x: 0 * x + SETTINGS["shift"])
+
+    def run(name):
+        def own(key):
+            return {"y": helper(jax.random.normal(key))}
+
+        return rv.run_sweep({"trials": 2}, tmp_path / name, model=own, progress=False).trials
+
+    assert run("old").equals(run("old"))
+    monkeypatch.setitem(SETTINGS, "shift", 3.0)
+    with pytest.raises(ValueError, match="different own functions"):
+        run("old")
+    assert run("new")["y"].to_pylist() == [3, 3]
+
+
 def test_trials_are_compared_where_a_fingerprint_cannot_tell(folder, tmp_path, monkeypatch):
     manifest = json.loads((folder / "manifest.json").read_text())
     del manifest["device_count"]  # As 0.2.0 wrote it.

@@ -7,6 +7,7 @@ while an edit to a comment or a move to another file does not.
 import hashlib
 import re
 from collections.abc import Callable, Iterator
+from functools import wraps
 from typing import Any
 
 import jax
@@ -16,6 +17,24 @@ from jax.extend.core import Literal
 _CALLBACK = b"callback"
 _RANDOM_BITS = "jax_threefry_partitionable"
 _ADDRESS = re.compile(r" at 0x[0-9a-f]+")
+# JAX keeps separate traces for each value of this context.
+_TRACES = jax.make_user_context(None)
+
+
+def traced_afresh(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The function, but using no trace that JAX made before now.
+
+    JAX keeps its trace of whatever was given to ``jit``, ``scan`` or the like. After an edit to a
+    value that such a helper reads, that trace would give the old digest, and the old rows too.
+    """
+    token = object()
+
+    @wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with _TRACES(token):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _program(closed: Any) -> Iterator[bytes]:

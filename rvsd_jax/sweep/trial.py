@@ -11,6 +11,7 @@ import numpy as np
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.core.options import Method, OwnMethod
 from rvsd_jax.sweep.config import plain_name
+from rvsd_jax.sweep.fingerprint import traced_afresh
 from rvsd_jax.sweep.measure import METRICS, Metric, Settings, Trial, measure
 from rvsd_jax.sweep.models import MODELS
 from rvsd_jax.text import require_known
@@ -34,17 +35,19 @@ class Study:
     ) -> None:
         require_known("metric", metrics, METRICS)
         self.metrics = metrics
-        self.custom = {plain_name("a metric's name", x): f for x, f in (custom or {}).items()}
-        self.methods = {plain_name("a method's name", x): f for x, f in (methods or {}).items()}
-        for name, method in self.methods.items():
+        for name, method in (methods or {}).items():
             if name in get_args(Method) or not callable(method):
                 raise ValueError(f"the method {name!r} must be a function with a name of its own")
+        self.custom, self.methods = (
+            {plain_name(f"a {kind}'s name", x): traced_afresh(f) for x, f in (given or {}).items()}
+            for kind, given in (("metric", custom), ("method", methods))
+        )
         self.has_own_functions = bool(custom or methods) or not isinstance(model, str)
         if isinstance(model, str):
             require_known("model", [model], MODELS)
             self.name, self.model = model, MODELS[model]
         else:
-            self.name, self.model = "custom", model
+            self.name, self.model = "custom", traced_afresh(model)
         parameters = list(inspect.signature(self.model).parameters.values())[1:]
         self.own = {plain_name("a parameter", x.name): x.default for x in parameters}
         if self.own.get("dtype") in _DTYPES:  # The default is single precision if x64 is off.

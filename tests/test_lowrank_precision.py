@@ -150,6 +150,15 @@ def test_pca_of_times_in_nanoseconds():
     assert relative(found.scores @ found.components, steps - steps.mean(axis=0)) < 1e-8
 
 
+@pytest.mark.parametrize("given_as", [np.asarray, scipy.sparse.csr_array])
+@pytest.mark.parametrize("offset", [1_700_000_000_123_456_789, -(2**62) - 12_345, 1e15 + 0.5])
+def test_pca_scores_in_float32_keep_every_digit_of_the_mean(offset, given_as):
+    steps = np.round(100 * table(0)).astype(np.int64)
+    with jax.enable_x64(False):
+        found = rv.pca(given_as(steps + offset), 5)
+        assert relative(found.scores @ found.components, steps - steps.mean(axis=0)) < 1e-5
+
+
 @pytest.mark.parametrize("scale", [1e-22, 1e20])
 def test_pca_refuses_variances_that_the_dtype_cannot_hold(scale):
     x = np.random.default_rng(0).normal(size=(50, 3))

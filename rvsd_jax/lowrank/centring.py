@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
@@ -36,9 +37,21 @@ def split_sum(large: Array, small: Array) -> Mean:
     return Mean(total, (large - total) + small)
 
 
-def _split(row: np.ndarray, dtype: np.dtype) -> Mean:
+@jax.jit
+def add_up(terms: Array) -> Mean:
+    """The sum of rows, of which only the first can be far larger than the spread of the data."""
+    return split_sum(terms[..., 0, :], jnp.sum(terms[..., 1:, :], axis=-2))
+
+
+def _expansion(row: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Three rows that add up to this one exactly: 53 bits fit in three times 24."""
     first = rounded(row, "the mean of x").astype(dtype)
-    return Mean(first, (row - first).astype(dtype))
+    second = (row - first).astype(dtype)
+    return np.stack([first, second, (row - first - second).astype(dtype)])
+
+
+def _split(row: np.ndarray, dtype: np.dtype) -> Mean:
+    return Mean(*_expansion(row, dtype)[:2])
 
 
 def _is_long_integer(x: np.ndarray) -> bool:
@@ -111,20 +124,27 @@ def _shift_full_columns(x: Any, origin: np.ndarray | None = None) -> tuple[Any, 
     """
     x = scipy.sparse.coo_array(x, copy=True)
     x.sum_duplicates()
-    x.data = double_precision(x.data, "x")
+    entries, x.data = x.data, double_precision(x.data, "x")
     full = np.bincount(x.col, minlength=x.shape[1]) == x.shape[0]
-    origin = np.where(full, x.sum(axis=0) / x.shape[0] if origin is None else origin, 0)
-    x.data = x.data - origin[x.col]
+    if origin is None:  # A second pass takes out the rounding of the first.
+        rough = x.sum(axis=0) / x.shape[0]
+        x.data = x.data - rough[x.col]
+        origin = rough + x.sum(axis=0) / x.shape[0]
+    origin = np.where(full, origin, 0)
+    x.data = _difference(entries, origin[x.col])
     return x, origin
 
 
-def near_origin(x: Any) -> tuple[Any, Mean | None]:
-    """The rows less a point near their mean, and that point: None if they are best left alone."""
+def near_origin(x: Any) -> tuple[Any, np.ndarray | None]:
+    """The rows less a point near their mean, and terms that add up to that point exactly.
+
+    The terms are None if the rows are best left alone.
+    """
     if scipy.sparse.issparse(x):
         dtype = working_dtype(x.dtype)
         x, origin = _shift_full_columns(x)
         x.data = rounded(x.data, "x").astype(dtype)
-        return x.tocsr(), _split(origin, dtype)
+        return x.tocsr(), _expansion(origin, dtype)
     if not isinstance(x, np.ndarray):
         return x, None
     if not _would_round(x):
@@ -132,21 +152,25 @@ def near_origin(x: Any) -> tuple[Any, Mean | None]:
     sample = double_precision(x[:: max(1, len(x) // _SAMPLE)], "x")
     with np.errstate(invalid="ignore"):  # Entries that are not finite are reported later.
         origin = sample[0] + np.nan_to_num(sample - sample[0], posinf=0, neginf=0).mean(axis=0)
-    return HostRows(x, origin), _split(origin, working_dtype(x.dtype))
+    return HostRows(x, origin), _expansion(origin, working_dtype(x.dtype))
 
 
-def subtract(x: Any, mean: Mean) -> tuple[Any, Mean]:
-    """Rows less as much of a mean as is best subtracted on the host, and the rest of the mean."""
+def subtract(x: Any, terms: Array) -> tuple[Any, Mean]:
+    """Rows less as much of a mean as is best subtracted on the host, and the rest of the mean.
+
+    The mean is the sum of the rows of ``terms``, and may have more digits than a double.
+    """
     dense = isinstance(x, np.ndarray) and x.ndim == 2 and x.size > 0
-    if is_traced(mean) or mean.rounded.ndim > 1 or not (dense or scipy.sparse.issparse(x)):
-        return x, mean
+    if is_traced(terms) or terms.ndim > 2 or not (dense or scipy.sparse.issparse(x)):
+        return x, add_up(terms)
     if dense and not _would_round(x):
-        return HostRows(x), mean
-    whole = double_precision(mean.rounded) + double_precision(mean.remainder)
+        return HostRows(x), add_up(terms)
+    first, *others = double_precision(terms)
+    whole = sum(others, first)
+    rest = sum(others, first - whole)
     if dense:
-        rest = (double_precision(mean.rounded) - whole) + double_precision(mean.remainder)
-        return HostRows(x, whole), _split(rest, mean.rounded.dtype)
-    dtype = np.result_type(working_dtype(x.dtype), mean.rounded.dtype)
+        return HostRows(x, whole), _split(rest, terms.dtype)
+    dtype = np.result_type(working_dtype(x.dtype), terms.dtype)
     x, origin = _shift_full_columns(x, whole)
     x.data = rounded(x.data, "x").astype(dtype)
-    return x, _split(whole - origin, dtype)
+    return x, _split(whole - origin + rest, dtype)

@@ -7,8 +7,9 @@ columns of their own, the accepted axes are eliminated from those, and ``eigh`` 
 Schur complement. Each such pass resolves a further factor of 1 / sqrt(eps).
 """
 
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -97,8 +98,8 @@ def principal_axes(x: Array | HostRows, found: Moments, rank: int) -> tuple[Arra
     spectrum, noise = _first_pass(found.scatter, on_host)
     fixed, scale = lax.stop_gradient(x) if is_traced(x) else x, found.scale
 
-    def unresolved(spectrum: _Spectrum) -> Array:
-        return (spectrum.accepted < rank) & (spectrum.passes < _MOST_PASSES)
+    def unresolved(spectrum: _Spectrum, read: Callable[[Array], Any] = jnp.asarray) -> Any:
+        return (read(spectrum.accepted) < rank) & (read(spectrum.passes) < _MOST_PASSES)
 
     def read_again(spectrum: _Spectrum) -> _Spectrum:
         return _next_pass(spectrum, scatter_along(fixed, spectrum.vectors, scale), noise)
@@ -106,6 +107,6 @@ def principal_axes(x: Array | HostRows, found: Moments, rank: int) -> tuple[Arra
     if traced:
         spectrum = lax.while_loop(unresolved, read_again, spectrum)
     else:  # Compiles the further passes only if they are needed.
-        while int(spectrum.accepted) < rank and int(spectrum.passes) < _MOST_PASSES:
+        while unresolved(spectrum, int):
             spectrum = read_again(spectrum)
     return _differentiable(spectrum, found.scatter, rank)

@@ -16,7 +16,7 @@ from rvsd_jax.linalg.checks import check_choice
 from rvsd_jax.linalg.inputs import as_inexact, is_sparse
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.lowrank import krylov, svd
-from rvsd_jax.lowrank.centring import HostRows, Mean, as_rows, near_origin, split_sum, subtract
+from rvsd_jax.lowrank.centring import HostRows, Mean, add_up, as_rows, near_origin, subtract
 from rvsd_jax.lowrank.covariance import principal_axes
 from rvsd_jax.lowrank.maps import (
     Map,
@@ -51,8 +51,8 @@ class PCA:
     """As in ``svd``."""
     ok: Array
     """As in ``svd``."""
-    _mean_remainder: Array = field(repr=False)
-    """What rounding took from ``mean``, which may be more than the spread of the data."""
+    _mean_terms: Array = field(repr=False)
+    """Rows that add up to the mean. Rounding may take more from ``mean`` than the data's spread."""
     _deviations: Array = field(repr=False)
     """The standard deviations, with 0 for those that are only rounding."""
     data: Any = field(default=None, repr=False)
@@ -77,7 +77,7 @@ class PCA:
         x, axes = as_rows(x), dagger(self.components)
         if len(x.shape) < 2 or x.shape[-1] != axes.shape[-2]:
             raise ValueError(f"x must have rows of length {axes.shape[-2]}, not shape {x.shape}")
-        x, mean = subtract(x, Mean(self.mean, self._mean_remainder))
+        x, mean = subtract(x, self._mean_terms)
         if isinstance(x, HostRows):
             scores = jnp.concatenate([_project(x[k], mean, axes) for k in row_chunks(x)], axis=-2)
         elif is_sparse(x):
@@ -139,23 +139,23 @@ def _require_range(result: PCA) -> None:
 
 
 @partial(jax.jit, static_argnums=2)
-def _result(fit: _Fit, origin: Mean | None, count: int, tol: float) -> PCA:
+def _result(fit: _Fit, origin: Array | None, count: int, tol: float) -> PCA:
     total, unit = jnp.sum(fit.column_squares), fit.scale / (count - 1) ** 0.5
     deviations = safe_sqrt(fit.squares) * unit
     # Entries that lie about a mean were rounded on its scale.
     steps = epsilon(total) / 2 * jnp.max(jnp.abs(fit.axes * fit.mean.rounded[:, None]), axis=0)
     real = (fit.squares > fit.floor * fit.squares[0]) & (deviations > steps)
-    mean, residual = fit.mean, lax.stop_gradient(fit.residual + 0 * total)
+    terms, residual = jnp.stack(fit.mean), lax.stop_gradient(fit.residual + 0 * total)
     if origin is not None:
-        mean = split_sum(origin.rounded, mean.rounded + mean.remainder + origin.remainder)
+        terms = jnp.concatenate([origin, terms])
     return PCA(
         components=dagger(fit.axes * svd.sign_factors(fit.axes)),
         explained_variance=fit.squares * unit * unit,
         explained_variance_ratio=safe_divide(fit.squares, total),
-        mean=mean.rounded,
+        mean=add_up(terms).rounded,
         residual=residual,
         ok=residual <= tol,
-        _mean_remainder=mean.remainder,
+        _mean_terms=terms,
         _deviations=jnp.where(real, deviations, 0),
     )
 

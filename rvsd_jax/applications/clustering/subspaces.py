@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rvsd_jax.applications.clustering.candidates import unit_rows
+from rvsd_jax.discovery.thresholds import ROUNDING
 from rvsd_jax.lowrank.rank import effective_rank, widest_gap
 
 _CORE_SAMPLE = 1000
@@ -13,7 +14,6 @@ _CORE = 0.75
 _STRAY = 5
 """A stray is this many times as far from the core's subspace as any point of the core."""
 _CLEAR_GAP = 10
-_ROUNDING = 1e-13
 
 
 class Subspace(NamedTuple):
@@ -74,7 +74,7 @@ def _dimension(factor: np.ndarray, values: np.ndarray, rounding: float) -> int:
     if len(clear) > 1:
         lengths = np.linalg.norm(factor, axis=0)
         columns = factor[:, lengths > rounding] / lengths[lengths > rounding]
-        dim, ratio = widest_gap(np.linalg.svd(columns, compute_uv=False)[: len(values)], _ROUNDING)
+        dim, ratio = widest_gap(np.linalg.svd(columns, compute_uv=False)[: len(values)], ROUNDING)
         if ratio > _CLEAR_GAP and dim in clear:
             return int(dim)
     return int(effective_rank(values))
@@ -87,7 +87,7 @@ def fit(x: np.ndarray, affine: bool | None, dim: int | None) -> Subspace:
     centre = np.zeros(x.shape[1]) if affine is False else x.mean(axis=0)
     factor = np.asarray(np.linalg.qr(x - centre, mode="r"))
     _, values, rows = np.linalg.svd(factor, full_matrices=False)
-    rounding = _ROUNDING * (np.abs(x).max() or 1)
+    rounding = ROUNDING * (np.abs(x).max() or 1)
     values = np.maximum(values[: len(x) - (affine is not False)], rounding)
     dim = dim or _dimension(factor, _reliable(values, len(x)), rounding)
     found = Subspace(centre, rows[:dim].T, values, len(x))
@@ -106,7 +106,7 @@ def _core(x: np.ndarray, affine: bool | None) -> Subspace:
     coordinates = np.abs(apart @ np.linalg.svd(unit_rows(apart), full_matrices=False)[2].T)
     scales = np.quantile(coordinates, _CORE, axis=0)
     distances = np.linalg.norm(
-        coordinates / np.maximum(scales, _ROUNDING * scales.max() or 1), axis=1
+        coordinates / np.maximum(scales, ROUNDING * scales.max() or 1), axis=1
     )
     x = x[distances <= np.quantile(distances, _CORE)]
     core = fit(x, affine is not False, None)
@@ -127,7 +127,7 @@ def strays(x: np.ndarray, affine: bool | None) -> np.ndarray:
     core = _core(x[:: -(-len(x) // _CORE_SAMPLE)], affine)
     residuals, radii = core.residuals(x), np.linalg.norm(x - core.centre, axis=1)
     distances, radius = np.linalg.norm(residuals, axis=1), np.quantile(radii, _CORE)
-    rounding = 100 * _ROUNDING * (radius + np.linalg.norm(core.centre))
+    rounding = 100 * ROUNDING * (radius + np.linalg.norm(core.centre))
     limit = _STRAY * max(np.quantile(distances, _CORE), rounding)
     # Far out within the subspace, one point would make the rest look like noise.
     far = (distances > limit) | (radii > _STRAY**2 * radius)

@@ -38,6 +38,8 @@ def read(folder, text, **options):
         "Sample_ID,a,b\n17,1.5,2\n5,3,4\n",
         ",Unnamed: 0,a,b\n0,4,1.5,2\n1,9,3,4\n",
         '"a" "b"\n"3" 1.5 2\n"7" 3 4\n',
+        '"X","a","b"\n1,1.5,2\n2,3,4\n',
+        '"","X.1","X","a","b"\n"1",1,1,1.5,2\n"2",2,2,3,4\n',
         "run,a,b\n1_0,1.5,2\n2_0,3,4\n",
         "sep=;\nday;a;b\n01.02.2024;1,5;2\n02.02.2024;3;4\n",
         "Author,Me\nYear,2026\n\na,b\n1.5,2\n3,4\n",
@@ -59,6 +61,8 @@ def test_ordinary_ways_of_saving_give_the_same_table(tmp_path, text):
         (" (1.0e+00+2.0e+00j)\n (3.0e+00-1.0e+00j)\n", [1 + 2j, 3 - 1j]),
         ("1+2i,1\n3,1\n", [1 + 2j, 3]),
         ("a,grade\n1,good\n2,good\n9,Average\n", [1, 2, 9]),
+        ("X,Y\n7,1\n3,4\n", [7, 3]),
+        ("X,a\n1.5,1\n2,4\n", [1.5, 2]),
         ("Results 2026\n1\n2\n", [1, 2]),
     ],
 )
@@ -152,6 +156,8 @@ def test_ten_thousand_columns(tmp_path):
         (b"a;b\n0.5;2,5\n31;4\n", "decimals"),
         (b"x\n1,5\n0,25\n", "decimal comma"),
         (b"x,a\np,1\np,3\nMean,2\n", "summary"),
+        (b"X,a\n2,1.5\n7,3\n", "R's row numbers"),
+        (b"X,Y\n1,1.5\n2,3\n", "R's row numbers"),
         (b"0,1,2\n5,3,9\n4,8,1\n", "--header 1"),
     ],
 )

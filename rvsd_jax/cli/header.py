@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rvsd_jax.cli.cells import is_missing, is_number, values
+from rvsd_jax.cli.tables import counts_rows
 
 Row = list[str]
 _LABEL = re.compile(r"id|index|name|sample|label|class|country|date|time", re.IGNORECASE)
@@ -15,15 +16,11 @@ def _numbers(cells: Sequence[str]) -> np.ndarray:
     return values([cell.replace(",", ".") for cell in cells], ".").real
 
 
-def _counts(column: Sequence[str]) -> bool:
-    return any(list(column) == [str(k + first) for k in range(len(column))] for first in (0, 1))
-
-
 def _names_column(cell: str, column: Sequence[str]) -> int:
     """The signs that a cell names the column below it: "sample" over s1, s2, or "" over 0, 1."""
     if is_number(cell) or (cell and is_missing(cell)) or not all(column):
         return 0
-    if _counts(column) or not (cell or any(map(is_number, column))):
+    if counts_rows(_numbers(column)) or not (cell or any(map(is_number, column))):
         return 2
     own, *forms = (re.sub(r"[-\d.,]+", "0", x) for x in (cell, *column))
     return int(own not in forms and (set(forms) == {forms[0]} or bool(_LABEL.fullmatch(cell))))
@@ -57,7 +54,9 @@ def aligned(row: Row, rows: list[Row], width: int) -> Row:
     if len(row) == width - 1 and any(other[width - 1] for other in body):
         whole = width > 2 and all(map(str.isdigit, labels))
         distinct = len(set(labels)) == len(labels)
-        if _counts(labels) or (distinct and (whole or not any(map(is_number, labels)))):
+        if counts_rows(_numbers(labels)) or (
+            distinct and (whole or not any(map(is_number, labels)))
+        ):
             return ["", *row]
     return row + [""] * (width - len(row))
 

@@ -13,6 +13,7 @@ from rvsd_jax.text import require_known
 # What pandas, R and people call a column of row numbers.
 _UNNAMED = re.compile(r"Unnamed: 0(\.\d+)?|\.\.\.1|__index_level_\d+__")
 _ROW_NUMBER = re.compile(r"(?i:#|(.*[ _.])?id|idx|index|level_0|row(id|names?)?)|[Nn][or]\.?")
+_R_ROW_NAMES = re.compile(r"X(\.\d+)?")  # What read.csv calls an unnamed column.
 
 
 class Table(NamedTuple):
@@ -34,6 +35,25 @@ def kept_columns(
     return names, [j for j, name in enumerate(known) if name not in dropped]
 
 
+def counts_rows(x: np.ndarray) -> bool:
+    return len(x) > 0 and x[0] in (0, 1) and bool((np.diff(x) == 1).all())
+
+
+def _is_index(x: np.ndarray, place: int, header: Sequence[str]) -> bool:
+    name = header[place]
+    if (place == 0 and not name) or _UNNAMED.fullmatch(name):
+        return True
+    whole = len(np.unique(x[x == x.round()])) == len(x)
+    if not (name and all(map(_R_ROW_NAMES.fullmatch, filter(None, header[: place + 1])))):
+        return whole and bool(_ROW_NUMBER.fullmatch(name))
+    if not whole or x.real.min(initial=1) < 1:
+        return False
+    # R's rows count from 1 until some are removed, and a coordinate X comes with a Y.
+    if counts_rows(x) == ("Y" in header):
+        raise ValueError(f"{name!r} may be data or R's row numbers; rename it, or --drop it")
+    return counts_rows(x)
+
+
 def without_index(
     columns: Mapping[int, np.ndarray],
     header: Sequence[str] | None,
@@ -41,20 +61,12 @@ def without_index(
     left_out: list[int],
 ) -> Table:
     """The table of these numeric columns, less any that the header shows to number the rows."""
-
-    def is_index(j: int, name: str) -> bool:
-        if (j == 0 and not name) or _UNNAMED.fullmatch(name):
-            return True
-        x = columns[j]
-        return bool(_ROW_NUMBER.fullmatch(name)) and len(np.unique(x[x == x.round()])) == len(x)
-
-    places = [j for j in columns if not (header and is_index(j, header[j]))]
+    places = [j for j in columns if not (header and _is_index(columns[j], j, header))]
     if not places:
         raise ValueError("no column of numbers is left")
     others = [names[j] for j in sorted({*left_out, *columns} - {*places})]
     notes = [f"left out {others}"] if others else []
-    first = columns[places[0]]
-    if len(first) > 3 and first[0] in (0, 1) and (np.diff(first) == 1).all():
+    if len(columns[places[0]]) > 3 and counts_rows(columns[places[0]]):
         notes.append(f"kept {names[places[0]]!r}, which counts the rows; --drop it if an index")
     values = np.column_stack([columns[j] for j in places])
     return Table(values, [names[j] for j in places], places, tuple(notes))

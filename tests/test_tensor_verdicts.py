@@ -5,6 +5,7 @@ import pickle
 import jax
 import numpy as np
 import pytest
+import scipy.signal
 
 import rvsd_jax as rv
 from tests.truth import noisy, normal, relative
@@ -66,6 +67,54 @@ def test_cp_refuses_parallel_terms_under_noise_that_grows_with_the_signal():
         tensor = planted("one parallel pair", seed, 0)[1]
         tensor *= 1 + 0.01 * normal(np.random.default_rng(seed), *SHAPE)
         assert not rv.cp(tensor, RANK, check=False).ok
+
+
+def uneven_noise(kind, seed, level, tensor):
+    rng = np.random.default_rng(seed)
+    noise = normal(rng, *SHAPE)
+    if kind == "heavy tails":
+        noise = rng.standard_t(2, SHAPE)
+    elif kind == "outliers":
+        noise.flat[rng.choice(noise.size, 5, replace=False)] += [20, -30, 40, -50, 90]
+    elif kind == "uneven slices":
+        noise *= np.exp(normal(rng, SHAPE[2]))
+    else:
+        for mode in range(3 if kind == "smooth in every mode" else 1):
+            noise = scipy.signal.lfilter([1], [1, -0.7], noise, axis=mode)
+    return tensor + level * np.linalg.norm(tensor) / np.linalg.norm(noise) * noise
+
+
+@pytest.mark.parametrize(
+    "kind", ["heavy tails", "outliers", "uneven slices", "smooth", "smooth in every mode"]
+)
+def test_cp_tells_a_spare_term_from_a_real_one_under_uneven_noise(kind):
+    for seed in range(10):
+        spare = uneven_noise(kind, seed, 0.1, planted("a spare term", seed, 0)[1])
+        assert not rv.cp(spare, RANK, check=False).ok
+        factors, tensor = planted("a weak term", seed, 0)
+        assert congruence(rv.cp(uneven_noise(kind, seed, 0.01, tensor), RANK), factors) > 0.95
+
+
+def test_cp_accepts_a_term_of_one_entry_that_no_noise_comes_near():
+    for noise in (0, 1e-3):
+        tensor = planted("a spare term", 0, noise)[1]
+        tensor[1, 2, 3] += 0.5
+        np.testing.assert_allclose(rv.cp(tensor, RANK).weights, [1, 1, 0.5], atol=1e-2)
+
+
+def test_cp_refuses_dependent_columns_under_heavy_noise():
+    for seed in range(15):
+        assert not rv.cp(planted("two dependent factors", seed, 0.4)[1], RANK, check=False).ok
+    for seed in range(10):
+        factors, tensor = planted("generic", seed, 0.4)
+        assert congruence(rv.cp(tensor, RANK), factors) > 0.9
+
+
+def test_cp_leaves_the_local_minima_of_a_tensor_with_many_gaps():
+    for seed in range(30):
+        tensor = planted("generic", seed, 1e-3)[1]
+        known = np.random.default_rng(seed).random(SHAPE) < 0.3
+        assert rv.cp(np.where(known, tensor, np.nan), RANK).residual < 2e-3
 
 
 def test_a_slice_needs_as_many_known_entries_as_the_rank_or_none():

@@ -18,7 +18,7 @@ from rvsd_jax.applications.tensors.model import (
     column_norms,
     khatri_rao,
 )
-from rvsd_jax.applications.tensors.polish import LARGEST_WEIGHTS, polished
+from rvsd_jax.applications.tensors.polish import LARGEST_WEIGHTS, best_fit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.pipeline import decompose
@@ -144,7 +144,7 @@ def _cp(
     )
     factors = model.start_from(factors)
     if polish:
-        factors = polished(model, factors, (status != 0) | (mask is not None))
+        factors, trapped = best_fit(model, factors, (status != 0) | (mask is not None))
     weights, units = canonical(factors, symmetric)
     error = model.squared_error([units[0] * weights[None], *units[1:]])
     free_error = model.squared_error(factors) if symmetric else error
@@ -154,6 +154,7 @@ def _cp(
         status = first_failure(
             (Status.DEGENERATE, (status != Status.DEGENERATE) | inexact),
             (Status.NOT_CONVERGED, inner(factors[0], factors[0]) < LARGEST_WEIGHTS),
+            (Status.NOT_CONVERGED, ~trapped),
         )
     status = either_failure(status, identifiability.verdict(model, factors, free_error))
     if symmetric:

@@ -17,7 +17,13 @@ from rvsd_jax.applications.tensors.model import (
     Factors,
     assemble,
     column_norms,
-    contractions,
+)
+from rvsd_jax.applications.tensors.noise import (
+    concentration,
+    deviation,
+    local_scales,
+    product_of_others,
+    strongest_noise,
 )
 from rvsd_jax.core.status import Status, first_failure
 from rvsd_jax.linalg import lapack
@@ -29,7 +35,6 @@ from rvsd_jax.linalg.arrays import (
     inner,
     matmul,
     probe,
-    safe_divide,
     safe_sqrt,
 )
 from rvsd_jax.linalg.batching import anywhere
@@ -37,23 +42,8 @@ from rvsd_jax.linalg.factors import on_label, orthonormalize
 
 # A norm of Gaussian noise exceeds its mean by this many deviations with probability below 1.2%.
 _DEVIATIONS = 3
-
-
-def _noise(model: CPModel, point: Factors, squared_error: Array) -> Array:
-    """The deviation of one entry, scaled as if the known entries stood in for all."""
-    size = float(model.data.size)
-    known = size if model.mask is None else jnp.sum(model.mask, dtype=squared_error.dtype)
-    freedom = jnp.maximum(known - model.parameters(point), 1)
-    # An exact fit can leave less than the rounding of the factors themselves.
-    squared_error = jnp.maximum(squared_error, (100 * epsilon(squared_error)) ** 2)
-    return jnp.sqrt(squared_error / freedom * (size / known))
-
-
-def _concentration(values: Array, point: Factors) -> Array:
-    """For each term, the mean of ``values`` weighted by its squares, over their plain mean."""
-    squares = [abs2(x / column_norms(x)) for x in point]
-    means = jnp.sum(squares[0] * contractions(values, squares)[0], axis=0, keepdims=True)
-    return safe_divide(means, jnp.mean(values))
+# At high noise the weakest step is only a few times weaker than the next, so one round is too few.
+_INVERSE_ITERATIONS = 3
 
 
 def _known_weights(model: CPModel, point: Factors) -> Array:
@@ -61,28 +51,33 @@ def _known_weights(model: CPModel, point: Factors) -> Array:
     if model.mask is None:
         return column_norms(point[0])
     known = model.mask.astype(point[0].real.dtype)
-    return column_norms(point[0]) * jnp.sqrt(_concentration(known, point))
+    return column_norms(point[0]) * jnp.sqrt(concentration(known, point))
 
 
 def _weakest_step(model: CPModel, point: Factors) -> Factors:
-    """A step that changes the terms much and their sum little: one round of inverse iteration.
+    """A step that changes the terms much and their sum little, by inverse iteration.
 
-    Its right side is the gradient of random linear forms, one for each term, so that a step which
-    leaves every term as it is has no part in it.
+    The right side is the gradient of Σ ‖d term‖² / ‖term‖², so that a step which leaves every term
+    as it is has no part in it.
     """
-    factors, count = model.expand(point), point[-1].shape[1]
-    forms = [
-        model.for_each_column(probe((len(x), count), x.dtype, 12 + n)) for n, x in enumerate(point)
-    ]
-    values = [
-        jnp.sum(z * x.conj(), axis=0, keepdims=True) for z, x in zip(forms, factors, strict=True)
-    ]
-    scales = model.for_each_column(model.for_each_term(column_norms(point[0]) ** 2) ** -0.5)
-    parts = [z * scales * math.prod(values[:n] + values[n + 1 :]) for n, z in enumerate(forms)]
-    zero = jnp.zeros((), point[0].real.dtype)
-    step = replace(model, mask=None).solve(point, model.gradient(point, parts), zero, zero + 1e-4)
-    largest = jnp.max(jnp.stack([jnp.max(jnp.abs(x)) for x in step]))
-    return [x / largest for x in step]
+    factors, complete = model.expand(point), replace(model, mask=None)
+    members = model.for_each_column(jnp.eye(point[-1].shape[1], dtype=point[0].dtype))
+    squares = model.for_each_column(model.for_each_term(column_norms(point[0]) ** 2))
+    within, zero = cross(members, members) / squares, jnp.zeros((), point[0].real.dtype)
+
+    def own_contractions(moved: Factors) -> Factors:
+        grams = [cross(a, x).T for a, x in zip(factors, moved, strict=True)]
+        others = (math.prod(grams[:n] + grams[n + 1 :], start=within) for n in range(len(grams)))
+        return list(map(matmul, moved, others))
+
+    def iterate(_: Array, step: Factors) -> Factors:
+        parts = jax.jvp(own_contractions, (factors,), (model.expand(step),))[1]
+        step = complete.solve(point, model.gradient(point, parts), zero, zero + 1e-4)
+        largest = jnp.max(jnp.stack([jnp.max(jnp.abs(x)) for x in step]))
+        return [x / largest for x in step]
+
+    start = [probe(x.shape, x.dtype, 12 + n) * column_norms(x) for n, x in enumerate(point)]
+    return lax.fori_loop(0, _INVERSE_ITERATIONS, iterate, start)
 
 
 def _turns(model: CPModel, factors: Factors, changes: Factors) -> Array:
@@ -111,7 +106,7 @@ def _above_rounding(squares: Array) -> Array:
 
 def _second_singular_values(weights: Array, cosines: Array) -> Array:
     """Of each pair of terms' sum, unfolded along each mode: 0 where the two are parallel."""
-    others = jnp.stack([jnp.prod(jnp.delete(cosines, n, 0), axis=0) for n in range(len(cosines))])
+    others = product_of_others(cosines)
     sines = _above_rounding(1 - abs2(jnp.stack([cosines, others])))
     determinant = (weights * weights.T) ** 2 * sines[0] * sines[1]
     trace = weights**2 + weights.T**2 + 2 * weights * weights.T * (cosines * others).real
@@ -123,21 +118,18 @@ def _mixing_shows(model: CPModel, point: Factors, noise: Array) -> Array:
 
     A step that mixes terms, and leaves their true sum alone, turns each mode's span by some θ_n.
     Each of the I_n rows of the fitted factor has taken up noise within that span, so the fitted
-    sum moves by about σ √(Σ I_n θ_n²). A step that moves it no further is one the data allow.
+    sum moves by about √(Σ I_n σ_n² θ_n²), for ``noise`` σ_n. A step that moves it no further is one
+    the data allow.
     """
     factors, step = model.expand(point), model.expand(_weakest_step(model, point))
     change, turns = jax.jvp(assemble, (factors,), (step,))[1], _turns(model, factors, step)
     sides = jnp.asarray(model.data.shape, turns.dtype)
+    turns = turns * noise**2
     by_noise = jnp.sqrt(jnp.sum(sides * turns)) + _DEVIATIONS * jnp.sqrt(jnp.sum(turns))
     # The step comes from normal equations, which resolve no curvature below rounding.
     uncancelled = [step[0], *(d * column_norms(factors[0]) for d in step[1:])]
     by_rounding = 10 * epsilon(noise) * inner(uncancelled, uncancelled)
-    return inner(change, change) > jnp.maximum((noise * by_noise) ** 2, by_rounding)
-
-
-def strongest_noise(sides: tuple[int, ...]) -> float:
-    """White noise of deviation 1 has no part of rank one much above this (Chevet's inequality)."""
-    return sum(side**0.5 for side in sides) + 1
+    return inner(change, change) > jnp.maximum(by_noise**2, by_rounding)
 
 
 def _judge_rank_one(model: CPModel, point: Factors, noise: Array) -> tuple[Array, Array]:
@@ -145,20 +137,22 @@ def _judge_rank_one(model: CPModel, point: Factors, noise: Array) -> tuple[Array
     weights, sides = _known_weights(model, point), model.data.shape
     cosines = jnp.stack([cross(x, x) for x in (x / column_norms(x) for x in point)])
     seconds, same = _second_singular_values(weights, cosines), jnp.eye(weights.size, dtype=bool)
+    # Chevet's bound for each term, and for each pair, with the noise of each mode's own fibres.
+    local, if_spare = noise * local_scales(model, point)
+    roots = jnp.sqrt(jnp.asarray(sides, noise.dtype))
+    reach = (jnp.sum(roots[:, None] * if_spare, axis=0) + jnp.max(if_spare, axis=0))[None]
     # A pair that one term could replace is as spare as a term that noise could.
-    strongest = noise * strongest_noise(sides)
-    needed = jnp.min(jnp.where(same, weights, jnp.max(seconds, axis=0))) > strongest
-    # Noise often grows with the signal, and what parts two columns is the noise under their terms.
-    local = noise * jnp.sqrt(jnp.maximum(_concentration(abs2(model.misfit(point)), point), 1))
-    edges = jnp.asarray([side**0.5 + _DEVIATIONS for side in sides], noise.dtype)
-    parallel = jnp.sum(seconds <= edges[:, None, None] * jnp.maximum(local, local.T)[None], axis=0)
+    sizes = jnp.where(same, weights, jnp.max(seconds, axis=0))
+    needed = jnp.all(sizes > jnp.minimum(reach, reach.T))
+    edges = (roots + _DEVIATIONS)[:, None, None] * jnp.maximum(local[:, None], local[:, :, None])
+    parallel = jnp.sum(seconds <= edges, axis=0)
     apart = jnp.all(same | (parallel < len(point) - 2))
     # With two factors of clearly independent columns, only such pairs can be mixed (Harshman).
     least = jnp.sort(_above_rounding(jax.vmap(lapack.eigvalsh)(cosines)[:, 0]))
-    independent = jnp.min(weights) * jnp.sqrt(least[-1] * least[-2]) > 3 * strongest
+    independent = jnp.min(weights) * jnp.sqrt(least[-1] * least[-2]) > 3 * jnp.max(reach)
     fixed = lax.cond(
         anywhere(~independent),
-        lambda: independent | _mixing_shows(model, point, noise),
+        lambda: independent | _mixing_shows(model, point, jnp.mean(local, axis=1)),
         lambda: independent,
     )
     return needed, apart & fixed
@@ -180,7 +174,7 @@ def _judge_blocks(model: CPModel, point: Factors, noise: Array) -> tuple[Array, 
     ranks = jnp.asarray(model.repeats, noise.dtype)[None]
     edges = noise * (model.data.shape[2] ** 0.5 + ranks + ranks.T + 1)
     apart = jnp.eye(ranks.size, dtype=bool) | (_second_singular_values(norms, cosines)[0] > edges)
-    return needed, jnp.all(apart) & _mixing_shows(model, point, noise)
+    return needed, jnp.all(apart) & _mixing_shows(model, point, noise[None])
 
 
 def _rows_are_fixed(model: CPModel, point: Factors) -> Array:
@@ -195,6 +189,6 @@ def verdict(model: CPModel, point: Factors, squared_error: Array) -> Array:
     """RANK_DEFICIENT for a term that noise explains, DEGENERATE for terms that can be mixed."""
     model, point, squared_error = lax.stop_gradient((model, point, squared_error))
     judge = _judge_rank_one if model.repeats is None else _judge_blocks
-    needed, unique = judge(model, point, _noise(model, point, squared_error))
+    needed, unique = judge(model, point, deviation(model, point, squared_error))
     unique &= _rows_are_fixed(model, point)
     return first_failure((Status.RANK_DEFICIENT, needed), (Status.DEGENERATE, unique))

@@ -1,10 +1,12 @@
 """From algebraic factors to a least-squares fit, with the derivatives of a minimiser."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.applications.tensors.identifiability import strongest_noise
 from rvsd_jax.applications.tensors.model import CPModel, Factors, column_norms, contractions
+from rvsd_jax.applications.tensors.noise import concentration, strongest_noise
 from rvsd_jax.linalg.arrays import epsilon, inner, probe, select
 from rvsd_jax.linalg.batching import anywhere
 from rvsd_jax.linalg.minimize import as_minimizer, levenberg_marquardt
@@ -13,8 +15,21 @@ _MAX_STEPS = 200
 _PRECISION = 1e-7
 LARGEST_WEIGHTS = 1e4
 """Squared weights beyond this, for a tensor of norm 1, are terms that grow and cancel."""
-_Search = tuple[Factors, Array, Factors, Array]
-"""The best point, its loss, the term that it leaves over, and the number of attempts."""
+_MOST_EXCHANGES = 10
+_FRESH_STARTS = 20
+_HIDDEN = 1 / 4
+"""A term hides in the gaps if the known entries hold less than this of their fair share of it."""
+_SAME_LOSS = 1e-3
+"""Fits whose losses agree to this share count as one minimum."""
+
+
+class _Search(NamedTuple):
+    best: Factors
+    loss: Array
+    left_over: Factors
+    """The strongest term that the best fit leaves."""
+    unsettled: Array
+    attempts: Array
 
 
 def _left_over(model: CPModel, point: Factors) -> Factors:
@@ -39,35 +54,53 @@ def _is_poor(model: CPModel, loss: Array, left_over: Factors) -> Array:
     return (loss > 0.01**2 / 2) | (weight > jnp.maximum(by_noise, epsilon(loss)))
 
 
-def polished(model: CPModel, start: Factors, doubtful: Array | None = None) -> Factors:
+def polished(model: CPModel, start: Factors) -> Factors:
+    """The nearest least-squares fit."""
+    return as_minimizer(model, levenberg_marquardt(model, start, _MAX_STEPS, _PRECISION).point)
+
+
+def best_fit(model: CPModel, start: Factors, doubtful: Array) -> tuple[Factors, Array]:
     """Descend; then, if the start was doubtful and the fit is poor, try exchanging each term.
 
-    Data that are far from a sum of this many terms have several minima.
+    Data that are far from a sum of this many terms have several minima. Missing entries add more,
+    which nothing in the residual tells from noise. So there a poor fit also starts again from
+    pseudo-random factors, until one of them reaches the best fit so far.
+
+    Returns the best fit, and whether it is trapped: not reached again, with a term in the gaps.
     """
-    if doubtful is None:
-        return as_minimizer(model, levenberg_marquardt(model, start, _MAX_STEPS, _PRECISION).point)
     fixed, start = lax.stop_gradient((model, start))
-    rank = start[0].shape[1]
+    exchanges = min(start[0].shape[1], _MOST_EXCHANGES)
+    last = exchanges + (0 if model.mask is None else _FRESH_STARTS)
+
+    def next_start(best: Factors, left_over: Factors, number: Array) -> Factors:
+        chosen = [x.at[:, number - 1].set(y[:, 0]) for x, y in zip(best, left_over, strict=True)]
+        if model.mask is not None:
+            draws = [probe((_FRESH_STARTS, *x.shape), x.dtype, 20 + n) for n, x in enumerate(best)]
+            fresh = [x[number % _FRESH_STARTS] / x[0].size ** 0.5 for x in draws]
+            chosen = select(number > exchanges, fixed.start_from(fresh), chosen)
+        return select(number == 0, best, chosen)
 
     def attempt(state: _Search) -> _Search:
-        best, loss, left_over, number = state
-        exchanged = [x.at[:, number - 1].set(y[:, 0]) for x, y in zip(best, left_over, strict=True)]
-        found = levenberg_marquardt(
-            fixed, select(number == 0, best, exchanged), _MAX_STEPS, _PRECISION
-        )
+        best, loss, left_over, _, number = state
+        point = next_start(best, left_over, number)
+        found = levenberg_marquardt(fixed, point, _MAX_STEPS, _PRECISION)
         bounded = inner(found.point[0], found.point[0]) < LARGEST_WEIGHTS
         better = (number == 0) | (bounded & (found.loss < loss * (1 - 1e-6)))
+        again = (number > exchanges) & (jnp.abs(found.loss - loss) < _SAME_LOSS * loss)
         best, loss = select(better, (found.point, found.loss), (best, loss))
         left_over = lax.cond(
             anywhere(doubtful & better), lambda: _left_over(fixed, best), lambda: left_over
         )
-        return best, loss, left_over, number + 1
+        unsettled = doubtful & _is_poor(fixed, loss, left_over) & ~again
+        return _Search(best, loss, left_over, unsettled, number + 1)
 
-    def unfinished(state: _Search) -> Array:
-        _, loss, left_over, number = state
-        again = doubtful & _is_poor(fixed, loss, left_over) & (number <= min(rank, 10))
-        return (number == 0) | again
-
-    nothing = [jnp.zeros_like(x[:, :1]) for x in start]
-    state = start, jnp.zeros((), start[0].real.dtype), nothing, jnp.int32(0)
-    return as_minimizer(model, lax.while_loop(unfinished, attempt, state)[0])
+    nothing, zero = [jnp.zeros_like(x[:, :1]) for x in start], jnp.zeros((), start[0].real.dtype)
+    search = lax.while_loop(
+        lambda state: state.unsettled & (state.attempts <= last),
+        attempt,
+        _Search(start, zero, nothing, jnp.asarray(True), jnp.int32(0)),
+    )
+    hides = jnp.asarray(False)
+    if model.mask is not None:
+        hides = jnp.min(concentration(model.mask.astype(zero.dtype), search.best)) < _HIDDEN
+    return as_minimizer(model, search.best), search.unsettled & hides

@@ -33,7 +33,8 @@ CAUSES = {
     ),
     Status.WRONG_SIZES: "the terms found do not have these ranks",
     Status.NOT_CONVERGED: (
-        "the terms grow and cancel, so no best fit of this rank exists; try another rank"
+        "the terms grow and cancel, or one grows where entries are missing, so no best fit of this "
+        "rank was found; try another rank"
     ),
 }
 

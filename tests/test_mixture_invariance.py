@@ -3,6 +3,8 @@
 import jax
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
+from sklearn.metrics import adjusted_rand_score
 
 import rvsd_jax as rv
 from tests.truth import misclassified, normal
@@ -32,6 +34,44 @@ def test_a_column_of_few_values_does_not_decide_the_clusters(values):
         x = two_clusters(seed, 7)
         x[:, 1] = np.random.default_rng(seed).integers(values, size=len(x))
         assert misclassified(rv.gaussian_mixture(x, 2).predict(x), LABELS) < 0.01
+
+
+@pytest.mark.parametrize("zeros", [0.3, 0.6, 0.9, 0.99])
+@pytest.mark.parametrize(
+    ("others", "distance"), [("normal", 4), ("uniform", 4), ("exponential", 7)]
+)
+def test_a_column_with_many_zeros_does_not_decide_the_clusters(zeros, others, distance):
+    for seed in range(3):
+        x, rng = two_clusters(seed, distance), np.random.default_rng(seed + 10)
+        x[:, 1] = getattr(rng, others)(size=len(x)) * (rng.random(len(x)) > zeros)
+        labels = rv.gaussian_mixture(x, 2).predict(x)
+        assert misclassified(labels, LABELS) < 0.05
+        y = (x + 3) * [1e-3, -1e6]
+        np.testing.assert_array_equal(rv.gaussian_mixture(y, 2).predict(y), labels)
+
+
+@pytest.mark.parametrize("distance", [10, 1e6])
+def test_ties_do_not_widen_tight_clusters_of_whole_numbers(distance):
+    x = np.round(0.4 * two_clusters(0, 0)) + np.outer(LABELS, [distance, 0])
+    found = jax.device_get(rv.gaussian_mixture(x, 2))
+    for label, j in enumerate(np.argsort(found.means[:, 0])):
+        np.testing.assert_allclose(
+            found.covariances[j], np.cov(x[label::2].T, bias=True), atol=1e-6
+        )
+
+
+def test_a_cluster_can_be_zero_throughout_a_column():
+    x = two_clusters(0, 10)
+    x[LABELS == 0, 0] = 0
+    found = rv.gaussian_mixture(x, 2)
+    assert misclassified(found.predict(x), LABELS) == 0
+    np.testing.assert_allclose(np.sort(found.means[:, 0]), [0, x[1::2, 0].mean()], atol=0.02)
+
+
+def test_pixels_that_are_mostly_blank():
+    x, digits = load_digits(return_X_y=True)
+    # scikit-learn's EM, in the pixels' own units, reaches 0.53 to 0.69.
+    assert adjusted_rand_score(digits, rv.gaussian_mixture(x, 10).predict(x)) > 0.5
 
 
 @pytest.mark.parametrize("weights", [(0.9, 0.07, 0.03), (0.02, 0.96, 0.02), (0.01, 0.01, 0.98)])

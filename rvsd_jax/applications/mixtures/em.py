@@ -129,9 +129,17 @@ def repaired(start: Components) -> Components:
 
 
 def iterate(
-    samples: Samples, start: Components, spherical: bool, tol: float, max_steps: int
+    samples: Samples,
+    start: Components,
+    spherical: bool,
+    tol: float,
+    max_steps: int,
+    widen: Callable[[Components], Components] = lambda x: x,
 ) -> Fit:
-    """Steps until the mean log-likelihood changes by less than ``tol``."""
+    """Steps until the mean log-likelihood changes by less than ``tol``.
+
+    Each step shares out the samples among the components as ``widen`` returns them.
+    """
 
     def unfinished(state: tuple[Fit, Array, Array]) -> Array:
         _, change, number = state
@@ -139,7 +147,7 @@ def iterate(
 
     def step(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
         previous, _, number = state
-        fit = _step(samples, previous.components, spherical)
+        fit = _step(samples, widen(previous.components), spherical)
         return fit, jnp.abs(fit.score - previous.score), number + 1
 
     low, zero = jnp.full((), -jnp.inf, samples.rows.dtype), jnp.int32(0)

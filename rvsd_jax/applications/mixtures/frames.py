@@ -100,7 +100,10 @@ def narrowed(components: Components) -> Components:
 def require_resolved(x: np.ndarray, found: Components, predict: Callable[[Any], Array]) -> None:
     """Refuse a component whose samples differ on the host, but hardly once they are rounded."""
     eps = np.finfo(found.means.dtype).eps
-    if np.diagonal(np.asarray(found.covariances), 0, 1, 2).min() > 1000 * eps:
+    # Values that rounding merges pass for ties, which keep a component's variance up.
+    gaps = np.diff(np.sort(x[:: max(1, len(x) // 1000)], axis=0), axis=0)
+    merged = np.any((gaps > 0) & (gaps < eps))
+    if not merged and np.diagonal(np.asarray(found.covariances), 0, 1, 2).min() > 1000 * eps:
         return
     labels = np.asarray(predict(x))
     for group in (x[labels == j] for j in np.unique(labels)):

@@ -14,6 +14,7 @@ from rvsd_jax.applications.clustering.cluster import cluster_subspaces
 from rvsd_jax.applications.mixtures import em, frames, moments, search
 from rvsd_jax.applications.mixtures.frames import Frame
 from rvsd_jax.applications.mixtures.moments import Components
+from rvsd_jax.applications.mixtures.resolution import resolution
 from rvsd_jax.applications.mixtures.sums import Samples
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
@@ -29,6 +30,9 @@ Model = Literal["auto", "spherical", "zero_mean", "low_rank"]
 # The zero-mean estimate holds n⁴ numbers and solves for s³ unknowns, so "auto" skips it beyond.
 _MOST_COLUMNS_FOR_CUMULANT = 32
 _MOST_COMPONENTS_FOR_CUMULANT = 16
+# The result keeps half of EM's floor on tied values. Its variances are then the samples' own
+# wherever these really vary, and its clusters stay close to those that EM chose.
+_LAST_FLOOR = 1 / 2
 _CENTRED = "auto", "spherical"
 CAUSES = {
     Status.NOT_FINITE: (
@@ -145,8 +149,12 @@ def _fit(
         status = labels[1]
 
     if polish:
-        start = search.best_start(x, weights, starts, count, is_round)
-        found, score, _ = em.iterate(samples, start, is_round, 1e-5, 300)
+        ties = resolution(x, search.pool(x))
+        start = search.best_start(x, weights, starts, count, is_round, ties)
+        # On a subspace a variance of 0 is the model, and a sphere cannot narrow in one column.
+        widen = (lambda x, *_: x) if model in ("low_rank", "spherical") else ties.widened
+        found, score, _ = em.iterate(samples, start, is_round, 1e-5, 300, widen)
+        found = widen(found, _LAST_FLOOR)
         status = first_failure((Status.NOT_CONVERGED, jnp.isfinite(score)))
     else:
         found = starts[0]

@@ -6,15 +6,18 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.applications.mixtures import em, split_merge
+from rvsd_jax.applications.mixtures.frames import Frame
 from rvsd_jax.applications.mixtures.moments import Components
+from rvsd_jax.applications.mixtures.resolution import Resolution
 from rvsd_jax.applications.mixtures.sums import Samples
-from rvsd_jax.linalg.arrays import matmul, probe, select
+from rvsd_jax.linalg.arrays import matmul, select
 
 MOST_COMPONENTS = 200
 """Also the size of the pool from which the start without a model takes its means."""
 _TRIAL_ROWS = 10_000
 _TRIAL_TOLERANCE = 1e-3
 _TRIAL_STEPS = 25
+_LLOYD_STEPS = 5
 
 
 def _spread_out(rows: int, size: int) -> np.ndarray:
@@ -24,26 +27,16 @@ def _spread_out(rows: int, size: int) -> np.ndarray:
     return stretches * step + np.random.default_rng(0).integers(step, size=len(stretches))
 
 
-def _dithered(x: Array) -> Array:
-    """In a column of counts or flags, each value spread evenly over one step of the column.
-
-    A component that sits on one value would beat any true cluster. Such a column is one whose
-    closest two values are both repeated.
-    """
-    pool = x[_spread_out(len(x), MOST_COMPONENTS)]
-    gaps = jnp.abs(pool[None] - pool[:, None])
-    repeated, gaps = jnp.sum(gaps == 0, axis=0) > 1, jnp.where(gaps > 0, gaps, jnp.inf)
-    least = jnp.min(gaps, axis=(0, 1))
-    closest = gaps < 1.5 * least[None, None]
-    steps = jnp.where(jnp.any(closest & repeated[None] & repeated[:, None], axis=(0, 1)), least, 0)
-    return x + steps[None] * probe(x.shape, x.dtype) / 12**0.5
+def pool(x: Array) -> Array:
+    """A few hundred of the rows, from all over."""
+    return x[_spread_out(len(x), MOST_COMPONENTS)]
 
 
 def _far_apart(x: Array, weights: Array, count: int) -> Components:
-    """A start that assumes no model: greedy k-means++ with its draws replaced by a fixed pool."""
-    pool, n = x[_spread_out(len(x), MOST_COMPONENTS)], x.shape[1]
+    """A start that assumes no model: greedy k-means++ from a fixed pool, and a few Lloyd steps."""
+    some, n = pool(x), x.shape[1]
     distances = (
-        jnp.sum(x**2, axis=1)[None] - 2 * matmul(pool, x.T) + jnp.sum(pool**2, axis=1)[:, None]
+        jnp.sum(x**2, axis=1)[None] - 2 * matmul(some, x.T) + jnp.sum(some**2, axis=1)[:, None]
     ) * (weights / jnp.sum(weights))[None]
 
     def choose(nearest: Array, _: None) -> tuple[Array, Array]:
@@ -51,17 +44,33 @@ def _far_apart(x: Array, weights: Array, count: int) -> Components:
         return jnp.minimum(nearest, distances[best]), best
 
     nearest, chosen = lax.scan(choose, jnp.full(len(x), jnp.inf, x.dtype), length=count)
+
+    def lloyd_step(_: Array, means: Array) -> Array:
+        labels = jnp.argmin(jnp.sum(means**2, axis=1)[:, None] - 2 * matmul(means, x.T), axis=0)
+        members = jnp.where(labels[None] == jnp.arange(count)[:, None], weights[None], 0)
+        totals = jnp.sum(members, axis=1, keepdims=True)
+        return jnp.where(totals > 0, matmul(members, x) / totals, means)
+
+    means = lax.fori_loop(0, _LLOYD_STEPS, lloyd_step, some[chosen])
     shape = jnp.eye(n, dtype=x.dtype) * jnp.sum(nearest) / n
-    return Components(jnp.full(count, 1 / count, x.dtype), pool[chosen], jnp.stack([shape] * count))
+    return Components(jnp.full(count, 1 / count, x.dtype), means, jnp.stack([shape] * count))
 
 
 def best_start(
-    x: Array, weights: Array, starts: list[Components], count: int, spherical: bool
+    x: Array,
+    weights: Array,
+    starts: list[Components],
+    count: int,
+    spherical: bool,
+    ties: Resolution,
 ) -> Components:
     """The most likely components after short runs of EM on some of the rows."""
     rows, n = _spread_out(len(x), _TRIAL_ROWS), x.shape[1]
-    x, weights = _dithered(x[rows]), weights[rows]
-    samples, starts = Samples.of(x, weights), [*starts, _far_apart(x, weights, count)]
+    x, weights = x[rows], weights[rows]
+    # In units of its deviation alone, the few entries of a sparse column would outweigh the rest.
+    units = jnp.sqrt(1 + jnp.max(ties.variances, axis=0) * (not spherical))
+    plain = Frame(0 * units, units).original_components(_far_apart(x / units[None], weights, count))
+    samples, starts = Samples.of(ties.dither(x), weights), [*starts, plain]
     stacked = jax.vmap(em.repaired)(jax.tree.map(lambda *xs: jnp.stack(xs), *starts))
     # Noise alone repays a component with about one unit of log-likelihood for each parameter.
     parameters = n + 2 if spherical else (n + 1) * (n + 2) // 2

@@ -137,7 +137,7 @@ def test_the_tightest_enclosing_control_group_limits_memory(groups, mount, limit
 
 def test_the_import_needs_no_private_module_and_no_mock():
     code = """
-import sys, jax, jaxlib
+import sys, jax, jaxlib, jaxtyping  # What these import is their own affair.
 del jaxlib._jax
 sys.modules["jaxlib._jax"] = sys.modules["unittest.mock"] = None
 from rvsd_jax import *

@@ -1,18 +1,24 @@
 """Sizes at which one way of computing overtakes another on a CPU.
 
 They were measured on two cores of an AMD EPYC with JAX 0.10, and depend on caches, on LAPACK and
-on XLA's cost for each operation. Only ``DENSE_UP_TO`` changes an answer beyond rounding, because
-it selects an algorithm.
+on XLA's cost for each operation. Only the first two change an answer beyond rounding: one selects
+an algorithm, and the other a default tolerance.
 """
 
 DENSE_UP_TO = 32
 """Up to this dim U, the whole null space of the adjoint operator is cheap to find by Cholesky."""
+
+QUICK_FIT_UP_TO = 128
+"""Up to this dim U, a least-squares fit to eight digits takes a fraction of a second."""
 
 FACTOR_CHUNK_ENTRIES = 2**17
 """The Cholesky factors of one chunk of a batch stay in cache if they hold this many entries."""
 
 FIT_CHUNK_ENTRIES = 2**13
 """The entries in one chunk of least-squares fits, which iterates until its slowest is done."""
+
+SWEEP_CHUNK_ROWS, SWEEP_CHUNK_ENTRIES = 512, 2**18
+"""The most trials, and entries of their operators, that a device takes in one step of a sweep."""
 
 ARITHMETIC_BOUND_ENTRIES = 2**13
 """Products with a larger stack are bound by arithmetic, so single precision speeds them up."""

@@ -1,4 +1,4 @@
-"""Stage 4: distances between subspaces, and matching estimated blocks to true ones."""
+"""Distances between subspaces, and matching estimated blocks to true ones."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,16 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
+from jaxtyping import Float, Int
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.blocks import Blocks, Subspaces, as_columns, independent_basis, joined
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, safe_sqrt
 from rvsd_jax.linalg.inputs import converts
+from rvsd_jax.linalg.shapes import Labels, Matrix, PerBlock, Scalar
 from rvsd_jax.linalg.spectra import largest_eigenvalues, singular_values
 
 
-def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array, int]:
+def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Matrix, Matrix, int]:
     """The smaller basis's parts along and across the larger space, and the excess dimension."""
     small, large = sorted((as_columns(a), as_columns(b)), key=lambda x: x.shape[1])
     if len(small) != len(large):
@@ -34,10 +36,20 @@ def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Array, Array, int]:
 @maskable
 @converts("a", "b")
 @jax.jit
-def principal_angles(a: ArrayLike, b: ArrayLike) -> Array:
-    """The principal angles between the column spans of ``a`` and ``b``, ascending, in radians.
+def principal_angles(a: ArrayLike, b: ArrayLike) -> Float[Array, " angles"]:
+    """The principal angles between two subspaces.
 
     Small angles come from sines and large ones from cosines, so all are accurate.
+
+    Args:
+        a: Shape (n, p): independent columns that span one subspace. A vector is one column.
+        b: Shape (n, q): those of the other.
+
+    Returns:
+        Shape (min(p, q),), ascending, in radians. NaN if the columns are dependent.
+
+    >>> jnp.degrees(principal_angles([1, 0], [1, 1])).round().tolist()
+    [45.0]
     """
     along, across, _ = _compare(a, b)
     return jnp.arctan2(singular_values(across)[::-1], singular_values(along))
@@ -47,11 +59,18 @@ def principal_angles(a: ArrayLike, b: ArrayLike) -> Array:
 @maskable
 @converts("a", "b")
 @jax.jit
-def subspace_distance(a: ArrayLike, b: ArrayLike) -> Array:
-    """The sine of the largest principal angle between the column spans of ``a`` and ``b``.
+def subspace_distance(a: ArrayLike, b: ArrayLike) -> Scalar:
+    """The sine of the largest principal angle between two subspaces.
 
     This is the spectral norm of the difference of their orthogonal projectors, so it is 1 for
     unequal dimensions. It has a kink at 0: train with :func:`squared_distance`.
+
+    Args:
+        a: Shape (n, p): independent columns that span one subspace. A vector is one column.
+        b: Shape (n, q): those of the other.
+
+    Returns:
+        A scalar from 0 to 1, or NaN if the columns are dependent.
 
     >>> round(float(subspace_distance(jnp.array([1.0, 0.0]), jnp.array([1.0, 1.0]))), 4)
     0.7071
@@ -64,23 +83,38 @@ def subspace_distance(a: ArrayLike, b: ArrayLike) -> Array:
 @maskable
 @converts("a", "b")
 @jax.jit
-def squared_distance(a: ArrayLike, b: ArrayLike) -> Array:
-    """The squared chordal distance Σ sin²θ = ‖P_a − P_b‖_F² / 2, which is smooth everywhere."""
+def squared_distance(a: ArrayLike, b: ArrayLike) -> Scalar:
+    """The squared chordal distance Σ sin²θ = ‖P_a − P_b‖_F² / 2, which is smooth everywhere.
+
+    Args:
+        a: Shape (n, p): independent columns that span one subspace. A vector is one column.
+        b: Shape (n, q): those of the other.
+
+    Returns:
+        A scalar from 0 to (p + q) / 2, or NaN if the columns are dependent.
+
+    >>> round(float(squared_distance([1, 0], [1, 1])), 4)
+    0.5
+    """
     _, across, excess = _compare(a, b)
     return jnp.sum(abs2(across)) + excess / 2
 
 
 class Matching(NamedTuple):
-    """Block j of the reference is matched to block ``order[j]`` of the estimate."""
+    """A pairing of two sets of s blocks, in the order of the reference.
 
-    order: Array
-    distances: Array
-    """The subspace distance of each matched pair."""
-    squared: Array
-    """The squared chordal distance of each matched pair."""
+    Attributes:
+        order: Shape (s,). Block j of the reference goes with block ``order[j]`` of the estimate.
+        distances: Shape (s,). The :func:`subspace_distance` of each pair.
+        squared: Shape (s,). The :func:`squared_distance` of each pair.
+    """
+
+    order: Int[Array, " s"]
+    distances: PerBlock
+    squared: PerBlock
 
 
-def _grouped(blocks: Any, side: str) -> tuple[Array, Array, int]:
+def _grouped(blocks: Any, side: str) -> tuple[Matrix, Labels, int]:
     if hasattr(blocks, "num_blocks"):
         return (
             getattr(blocks, f"{side}_basis"),
@@ -103,8 +137,19 @@ def match_blocks(
 ) -> Matching:
     """Pair up two sets of blocks so that the summed squared chordal distance is least.
 
-    Each argument is a list of bases, or a result of ``decompose`` or ``planted``, of which
-    ``side`` picks the U_j ("u") or the V_j ("v"). Works under jit, vmap and grad.
+    Works under jit, vmap and grad.
+
+    Args:
+        estimate: A :class:`Decomposition`, a :class:`Split`, an :class:`Instance`, or a list or
+            stack of s bases.
+        reference: Likewise, with as many blocks in the same space.
+        side: "u" compares the U_j, and "v" the V_j.
+
+    Returns:
+        A :class:`Matching`, whose arrays have shape (s,).
+
+    >>> match_blocks([[0, 1], [1, 0.01]], [[1, 0], [0, 1]]).order.tolist()
+    [1, 0]
     """
     if side not in ("u", "v"):
         raise ValueError(f'side must be "u" or "v", not {side!r}')
@@ -118,7 +163,7 @@ def match_blocks(
 
 
 @partial(jax.jit, static_argnums=4)
-def _match(a: Array, a_labels: Array, b: Array, b_labels: Array, count: int) -> Matching:
+def _match(a: Matrix, a_labels: Labels, b: Matrix, b_labels: Labels, count: int) -> Matching:
     from optax.assignment import hungarian_algorithm  # Importing optax takes half a second.
 
     dtype, numbers = jnp.result_type(a, b), jnp.arange(count)

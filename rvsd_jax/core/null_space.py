@@ -168,7 +168,7 @@ def null_space(
     if count > most:
         raise ValueError(f"operators of this size have room for {most} null vectors, not {count}")
     sizes = check_sizes(dims, (count, dim_u, dim_v))
-    solver = choose_solver(solver, stack.shape, stack.dtype, count)
+    solver = choose_solver(solver, dimensions(stack), stack.dtype, count)
     if solver == "element":
         return _factored(operator, count, sizes, check_tol(tol), key)
     return _explicit(operator, count, bool(reduced), solver == "dense")

@@ -18,7 +18,7 @@ from rvsd_jax.core.problem import Problem, prepare
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.linalg.arrays import as_key
 from rvsd_jax.linalg.shapes import Matrix, Operators, Sizes
-from rvsd_jax.linalg.stacks import to_stack
+from rvsd_jax.linalg.stacks import permute, to_stack
 
 _prepare = jax.jit(prepare, static_argnums=0)
 
@@ -69,7 +69,7 @@ def _adopt(problem: Problem, found: Decomposition, sizes: Sizes | None) -> Decom
     )
     yes = jnp.asarray(True)
     margins = Margins(floor, gap, yes, jnp.ones_like(gap), reduced=yes, of_blocks=~yes)
-    blocks = to_stack(found.blocks).astype(problem.stack.dtype)[v_order][:, :, u_order]
+    blocks = permute(to_stack(found.blocks).astype(problem.stack.dtype), u_order, v_order)
     fit = read_blocks(problem, replace(split, margins=margins), blocks)
     result = report(problem, fit._replace(uncertainty=uncertainty))
     return replace(result, status=verdict.combined(result.status, found.status))

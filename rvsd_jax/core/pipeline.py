@@ -48,7 +48,7 @@ def _run_stages(
     plan: Plan, operators: Operators, domain: Any, codomain: Any, key: Array | None
 ) -> Decomposition:
     problem = prepare(plan, operators, domain, codomain)
-    if plan.method == "refined":  # Stage 4, from further starts too if the first is in doubt.
+    if plan.method == "refined":  # refine(operators, find_blocks(...)), repeated while in doubt.
         return refine_best_start(plan, problem, find_blocks, key)
     split = find_blocks(plan, problem.operators, Start(key))
     return report(problem, read_blocks(problem, split))

@@ -2,13 +2,14 @@
 
 from typing import Any, NamedTuple
 
-from rvsd_jax.backend.cpu import DENSE_UP_TO
+from rvsd_jax.backend.cpu import DENSE_UP_TO, QUICK_FIT_UP_TO
 from rvsd_jax.core import options
 from rvsd_jax.core.options import Dims, Method, OwnMethod, Solver
 from rvsd_jax.linalg.checks import check_choice
 from rvsd_jax.linalg.inputs import as_inexact
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.shapes import Matrix, Operators, Sizes
+from rvsd_jax.linalg.stacks import Dimensions
 
 START_TOL = 1e-4
 """The ``tol`` of a null space that is only the start of a least-squares fit."""
@@ -47,13 +48,13 @@ def default_tol(dim_u: int) -> float:
     At 1e-8, finite differences of the answer are good to seven digits. Where a step takes long,
     digits that far below the noise are not worth their time.
     """
-    return min(1e-8 * max(dim_u / 128, 1) ** 20, 1e-2)
+    return min(1e-8 * max(dim_u / QUICK_FIT_UP_TO, 1) ** 20, 1e-2)
 
 
-def choose_solver(solver: Solver, shape: tuple[int, ...], dtype: Any, count: int) -> Solver:
+def choose_solver(solver: Solver, shape: Dimensions, dtype: Any, count: int) -> Solver:
     """Resolve "auto" for a stack of this shape, and refuse a solver that cannot fit in memory."""
     check_choice("solver", solver, Solver)
-    dim_v, m, dim_u = shape
+    m, dim_u, dim_v = shape
     if solver == "dense" or (solver == "auto" and dim_u <= DENSE_UP_TO):
         advice = 'use solver="iterative"'
         require_memory(3 * dim_u**4, dtype, f"the dense solver at dim U = {dim_u}", advice)
@@ -119,7 +120,7 @@ def make_plan(
         method = "spectral"
     if method != "published" and solver != "dense" and dim_u > DENSE_UP_TO:
         solver = "element"
-    solver = choose_solver(solver, (dim_v, m, dim_u), operators.dtype, count)
+    solver = choose_solver(solver, Dimensions(m, dim_u, dim_v), operators.dtype, count)
     tol = options.check_tol(tol)
     plan = Plan(
         count, sizes, dim_u, dim_v, method, solver, default_tol(dim_u) if tol is None else tol

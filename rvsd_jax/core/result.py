@@ -95,7 +95,12 @@ class Decomposition(Blocks, Verdict):
 
 
 class DecompositionError(RuntimeError):
-    """A decomposition failed. ``result`` holds the best effort and its margins."""
+    """A decomposition failed. The message gives the cause, and what to try.
+
+    Attributes:
+        result: The best effort, with its margins.
+        status: The :class:`Status` that it failed with.
+    """
 
     def __init__(self, result: Any, cause: str | None = None) -> None:
         super().__init__(result, cause)

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Inexact
 
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, dagger, epsilon, eye_like, matmul, probe
+from rvsd_jax.linalg.shapes import Labels, Matrix, Vector
 
 # One Cholesky pass loses about this many epsilons of orthogonality before another is taken.
 _GROWTH_LIMIT = 64
@@ -19,7 +21,7 @@ _MAX_PASSES = 8
 
 
 @jax.custom_jvp
-def inverse(a: Array) -> Array:
+def inverse(a: Matrix) -> Matrix:
     """The inverse of a square matrix."""
     return lapack.inverse(a)
 
@@ -34,27 +36,27 @@ def _inverse_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, 
 class Orthonormalized(NamedTuple):
     """``basis = a @ transform``, with ``transform`` upper triangular and its diagonal positive."""
 
-    basis: Array
-    transform: Array
+    basis: Inexact[Array, "rows k"]
+    transform: Inexact[Array, "k k"]
 
 
-def _same_label(labels: Array | None) -> Array | bool:
+def _same_label(labels: Labels | None) -> Array | bool:
     return True if labels is None else labels[:, None] == labels[None, :]
 
 
-def on_label(a: Array, labels: Array) -> Array:
+def on_label(a: Matrix, labels: Labels) -> Matrix:
     """The diagonal blocks of a square matrix."""
     return jnp.where(_same_label(labels), a, 0)
 
 
-def off_label(a: Array, labels: Array) -> Array:
+def off_label(a: Matrix, labels: Labels) -> Matrix:
     """A square matrix with its diagonal blocks set to zero."""
     return jnp.where(_same_label(labels), 0, a)
 
 
 @jax.custom_jvp
 @jax.jit
-def orthonormalize(a: Array, labels: Array | None = None) -> Orthonormalized:
+def orthonormalize(a: Matrix, labels: Labels | None = None) -> Orthonormalized:
     """Gram–Schmidt on the columns of ``a``, or separately on each group with one label.
 
     Computed by Cholesky QR, repeated while the columns are ill conditioned and shifted after a
@@ -82,7 +84,7 @@ def orthonormalize(a: Array, labels: Array | None = None) -> Orthonormalized:
     return Orthonormalized(q, jnp.where(broke, jnp.nan, transform))
 
 
-def _upper_half(hermitian: Array) -> Array:
+def _upper_half(hermitian: Matrix) -> Matrix:
     """The upper triangular U with U + Uᴴ equal to the matrix."""
     return jnp.triu(hermitian) * (1 - eye_like(hermitian) / 2)
 
@@ -100,7 +102,7 @@ def _orthonormalize_jvp(
 
 
 @jax.custom_jvp
-def whitening_map(gram: Array) -> Array:
+def whitening_map(gram: Matrix) -> Matrix:
     """The ``transform`` of ``orthonormalize``, for columns known only by their Gram matrix."""
     return lapack.inverse_cholesky(gram)
 
@@ -113,20 +115,20 @@ def _whitening_map_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[A
     return transform, -matmul(transform, _upper_half(change))
 
 
-def orthonormal(a: Array, labels: Array | None = None) -> Array:
+def orthonormal(a: Matrix, labels: Labels | None = None) -> Matrix:
     """The basis of ``orthonormalize``, with its last digit or two restored by Newton–Schulz."""
     q = orthonormalize(a, labels).basis
     return 1.5 * q - matmul(q, jnp.where(_same_label(labels), cross(q, q), 0)) / 2
 
 
-def orient(a: Array, labels: Array | None = None) -> Array:
+def orient(a: Matrix, labels: Labels | None = None) -> Matrix:
     """An orthonormal basis of each group's span that depends, smoothly, on the span alone."""
     q = orthonormal(a, labels)
     overlap = jnp.where(_same_label(labels), cross(q, probe(q.shape, q.dtype, stream=1)), 0)
     return matmul(q, orthonormal(overlap, labels))
 
 
-def left_inverse(a: Array) -> Array:
+def left_inverse(a: Matrix) -> Matrix:
     """The pseudo-inverse of a matrix with independent columns."""
     if a.shape[0] == a.shape[1]:
         return inverse(a)
@@ -134,7 +136,7 @@ def left_inverse(a: Array) -> Array:
     return matmul(transform, dagger(q))
 
 
-def eigenbasis(a: Array) -> tuple[Array, Array]:
+def eigenbasis(a: Matrix) -> tuple[Vector, Matrix]:
     """Complex eigenvalues, and eigenvectors in the dtype of ``a``, without derivatives.
 
     For a real matrix, a conjugate pair of eigenvectors gives way to two real vectors that
@@ -145,7 +147,7 @@ def eigenbasis(a: Array) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def simple_eigenvectors(a: Array) -> tuple[Array, Array, Array]:
+def simple_eigenvectors(a: Matrix) -> tuple[Vector, Matrix, Matrix]:
     """Distinct eigenvalues, the eigenvectors as columns, and their inverse.
 
     The derivative holds for quantities that do not depend on how each vector is scaled. A real

@@ -11,11 +11,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import eye_like, matmul
 from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.linalg.shapes import Matrix, Scalar, Vector
 
 
 def _kernel(flops: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -37,26 +38,26 @@ def _kernel(flops: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return wrap
 
 
-def _finite(a: Array) -> Array:
+def _finite(a: Matrix) -> Matrix:
     """Iterative LAPACK routines may fail to return on entries that are not finite."""
     return jnp.where(jnp.isfinite(a), a, 0)
 
 
 @_kernel(1)
-def cholesky(a: Array) -> Array:
+def cholesky(a: Matrix) -> Matrix:
     """The upper factor R of a Hermitian a = Rᴴ R; NaN unless it is positive definite."""
     # LAPACK stores columns, so these transposes are the ones that move no data.
     return lax.linalg.cholesky(lax.optimization_barrier(a).T, symmetrize_input=False).T
 
 
 @_kernel(1)
-def cholesky_solve(factor: Array, rows: Array) -> Array:
+def cholesky_solve(factor: Matrix, rows: Matrix) -> Matrix:
     """Solve Rᴴ R x = b for each row b."""
     return jax.scipy.linalg.cho_solve((factor.T, True), rows.T.conj()).T.conj()
 
 
 @_kernel(1)
-def inverse_cholesky(a: Array) -> Array:
+def inverse_cholesky(a: Matrix) -> Matrix:
     """The upper triangular T with Tᴴ a T = I; NaN unless ``a`` is positive definite."""
     factor = lax.linalg.cholesky(a, symmetrize_input=False)
     return lax.linalg.triangular_solve(
@@ -65,18 +66,18 @@ def inverse_cholesky(a: Array) -> Array:
 
 
 @_kernel(1)
-def inverse(a: Array) -> Array:
+def inverse(a: Matrix) -> Matrix:
     """The inverse by LU with partial pivoting."""
     return jnp.linalg.inv(a)
 
 
 @_kernel(4)
-def _householder(a: Array) -> tuple[Array, Array]:
+def _householder(a: Matrix) -> tuple[Matrix, Matrix]:
     q, r = jnp.linalg.qr(a)
     return q, r
 
 
-def qr(a: Array) -> tuple[Array, Array]:
+def qr(a: Matrix) -> tuple[Matrix, Matrix]:
     """The reduced Householder QR factorisation. A CPU takes a thin matrix in panels of rows."""
     (rows, columns), height = a.shape, cpu.SERIAL_QR_ENTRIES // a.shape[1]
     if rows <= height or height < 4 * columns or jax.default_backend() != "cpu":
@@ -91,24 +92,24 @@ def qr(a: Array) -> tuple[Array, Array]:
 
 
 @_kernel(10)
-def eigh(a: Array) -> tuple[Array, Array]:
+def eigh(a: Matrix) -> tuple[Vector, Matrix]:
     """Ascending eigenvalues and eigenvectors of a Hermitian matrix."""
     vectors, values = lax.linalg.eigh(_finite(a), symmetrize_input=False)
     return values, vectors
 
 
 @_kernel(10)
-def eigvalsh(a: Array) -> Array:
+def eigvalsh(a: Matrix) -> Vector:
     """Ascending eigenvalues of a Hermitian matrix."""
     return lax.linalg.eigh(_finite(a), symmetrize_input=False)[1]
 
 
 @_kernel(10)
-def _tridiagonal(a: Array) -> tuple[Array, Array]:
+def _tridiagonal(a: Matrix) -> tuple[Vector, Vector]:
     return lax.linalg.tridiagonal(_finite(a))[1:3]
 
 
-def eigenvalue(a: Array, index: int) -> Array:
+def eigenvalue(a: Matrix, index: int) -> Scalar:
     """One of the ascending eigenvalues of a Hermitian matrix, by bisection."""
     place = index % len(a)
     return jax.scipy.linalg.eigh_tridiagonal(
@@ -117,7 +118,7 @@ def eigenvalue(a: Array, index: int) -> Array:
 
 
 @_kernel(30)
-def eig(a: Array) -> tuple[Array, Array]:
+def eig(a: Matrix) -> tuple[Vector, Matrix]:
     """Eigenvalues and right eigenvectors of a general matrix."""
     # geev rescales a very large or small matrix, and that of SciPy 1.17 leaves the values rescaled.
     a = _finite(a)
@@ -128,7 +129,7 @@ def eig(a: Array) -> tuple[Array, Array]:
 
 
 @_kernel(math.inf)  # jaxlib spreads even two small SVDs over threads.
-def svd(a: Array) -> tuple[Array, Array, Array]:
+def svd(a: Matrix) -> tuple[Matrix, Vector, Matrix]:
     """The reduced singular value decomposition (u, s, vᴴ)."""
     u, s, vh = jnp.linalg.svd(_finite(a), full_matrices=False)
     return u, s, vh

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg.arrays import add_scaled, epsilon, inner, select, tolerance
 from rvsd_jax.linalg.implicit import as_root, solve_to_rounding
+from rvsd_jax.linalg.shapes import Flag, Integer, Scalar
 
 _DERIVATIVE_STEPS = 100
 
@@ -25,41 +26,43 @@ class LeastSquares(Protocol):
     def renormalize(self, point: Any) -> Any:
         """Restore exactly any normalisation that ``retract`` keeps only to first order."""
 
-    def loss_and_gradient(self, point: Any) -> tuple[Array, Any]:
+    def loss_and_gradient(self, point: Any) -> tuple[Scalar, Any]:
         """Half the squared residual, for data of norm about 1, and its gradient in the chart."""
 
-    def solve(self, point: Any, gradient: Any, damping: Array, rtol: Array) -> Any:
+    def solve(self, point: Any, gradient: Any, damping: Scalar, rtol: Scalar) -> Any:
         """Apply the inverse of the damped Gauss–Newton matrix, to about this accuracy."""
 
-    def length(self, point: Any, step: Any) -> Array:
+    def length(self, point: Any, step: Any) -> Scalar:
         """How far a step moves the answer, in relative terms."""
 
 
 class Minimum(NamedTuple):
     point: Any
-    converged: Array
-    loss: Array
-    interrupted: Array
+    converged: Flag
+    loss: Scalar
+    interrupted: Flag
     """Whether it ran out of steps."""
 
 
 class _State(NamedTuple):
     best: Any
-    loss: Array
+    loss: Scalar
     gradient: Any
     trial: Any
-    promised: Array
-    damping: Array
-    length: Array
-    remaining: Array
-    converged: Array
-    steps: Array
+    predicted: Scalar
+    """The decrease in the loss that the Gauss–Newton model predicts for the trial point."""
+    damping: Scalar
+    length: Scalar
+    remaining: Scalar
+    """The estimated distance from the trial point to the minimiser."""
+    converged: Flag
+    steps: Integer
 
 
 def levenberg_marquardt(
-    problem: LeastSquares, start: Any, max_steps: int | Array, precision: float | Array
+    problem: LeastSquares, start: Any, max_steps: int | Integer, tol: float | Scalar
 ) -> Minimum:
-    """Minimise from ``start``, without derivatives, to within ``precision`` times the residual.
+    """Minimise from ``start``, without derivatives, to within ``tol`` times the residual.
 
     The result never has a larger loss than the start, beyond rounding.
     """
@@ -73,7 +76,7 @@ def levenberg_marquardt(
         rounding = 16 * eps * (jnp.sqrt(loss) + eps)
         accept = loss <= state.loss + rounding
         best, gradient = select(accept, (state.trial, gradient), (state.best, state.gradient))
-        gain = (state.loss - loss + rounding) / (state.promised + rounding)
+        gain = (state.loss - loss + rounding) / (state.predicted + rounding)
         damping = jnp.where(
             accept,
             state.damping * jnp.where(gain > 0.6, 0.1, jnp.where(gain > 0.25, 1, 3)),
@@ -82,24 +85,24 @@ def levenberg_marquardt(
         loss = jnp.where(accept, loss, state.loss)
         # Gauss–Newton contracts by about the size of the residual; solving finer is wasted.
         residual = jnp.sqrt(2 * loss)
-        goal = jnp.maximum(tolerance(like), precision * residual)
+        goal = jnp.maximum(tolerance(like), tol * residual)
         needed = jnp.maximum(residual, goal / (10 * state.remaining))
-        rtol = jnp.clip(needed, jnp.maximum(4e-4, precision / 10), 0.03)
+        rtol = jnp.clip(needed, jnp.maximum(4e-4, tol / 10), 0.03)
         direction = problem.solve(best, gradient, damping, rtol)
-        length, promised = problem.length(best, direction), inner(gradient, direction) / 2
+        length, predicted = problem.length(best, direction), inner(gradient, direction) / 2
         rate = jnp.clip(length / state.length, rtol, 1)
         # Far from the minimum, most of the present residual is the start's error and not noise.
-        least = jnp.sqrt(2 * jnp.maximum(loss - promised, 0))
-        accurate = length * rate <= jnp.maximum(tolerance(like), precision * least)
+        least = jnp.sqrt(2 * jnp.maximum(loss - predicted, 0))
+        accurate = length * rate <= jnp.maximum(tolerance(like), tol * least)
         # Steps that have stopped shrinking this far down are rounding error.
-        stalled = (rate == 1) & (promised < rounding)
+        stalled = (rate == 1) & (predicted < rounding)
         converged = (damping < 1e-2) & (accurate | stalled)
         return _State(
             best=best,
             loss=loss,
             gradient=gradient,
             trial=problem.retract(best, add_scaled(zero, -1, direction)),
-            promised=promised,
+            predicted=predicted,
             damping=damping,
             length=length,
             remaining=length * rate,
@@ -107,7 +110,7 @@ def levenberg_marquardt(
             steps=state.steps + 1,
         )
 
-    def unfinished(state: _State) -> Array:
+    def unfinished(state: _State) -> Flag:
         return ~state.converged & (state.steps < max_steps) & (state.damping < 1e4)
 
     one = jnp.ones((), like.real.dtype)

@@ -3,10 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Int
 
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, safe_divide
+from rvsd_jax.linalg.shapes import Labels, Matrix, PerBlock, Vector
 
 
 @jax.custom_jvp
@@ -27,7 +29,7 @@ def _eigh_jvp(
 
 
 @jax.custom_jvp
-def singular_values(a: Array) -> Array:
+def singular_values(a: Matrix) -> Vector:
     """The singular values of a tall matrix, descending. NaN in gives NaN out."""
     return lapack.svd(a)[1] + 0 * jnp.sum(jnp.abs(a))
 
@@ -41,7 +43,7 @@ def _singular_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
     return values, safe_divide(slopes, values)
 
 
-def largest_eigenvalues(gram: Array, labels: Array, numbers: Array) -> Array:
+def largest_eigenvalues(gram: Matrix, labels: Labels, numbers: Int[Array, " s"]) -> PerBlock:
     """For each of ``numbers``, the norm of the diagonal block of ``gram`` with that label.
 
     ``gram`` is positive semidefinite and ``labels`` is sorted. One eigendecomposition serves

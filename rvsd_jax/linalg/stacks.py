@@ -4,9 +4,11 @@ A stack holds m operators with shape (dim V, m, dim U). In that layout, a produc
 of all the operators is one matrix product, and needs no transpose.
 """
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array
-from jaxtyping import Inexact
+from jaxtyping import Inexact, Int, Num
 
 from rvsd_jax.linalg.arrays import cross, dagger, einsum, matmul
 from rvsd_jax.linalg.factors import orthonormalize
@@ -23,10 +25,18 @@ def to_operators(stack: Stack) -> Operators:
     return jnp.swapaxes(stack, -3, -2)
 
 
-def dimensions(stack: Stack) -> tuple[int, int, int]:
-    """m, dim U and dim V."""
+class Dimensions(NamedTuple):
+    """The number of operators, dim U and dim V."""
+
+    m: int
+    u: int
+    v: int
+
+
+def dimensions(stack: Stack) -> Dimensions:
+    """The sizes of a stack, whatever its layout."""
     dim_v, m, dim_u = stack.shape[-3:]
-    return m, dim_u, dim_v
+    return Dimensions(m, dim_u, dim_v)
 
 
 def identities(stack: Stack) -> tuple[OnU, OnV]:
@@ -78,6 +88,37 @@ def off_row_space(stack: Stack, rows: Stack) -> Stack:
 def on_blocks(stack: Stack, u_labels: Labels, v_labels: Labels) -> Stack:
     """The stack with its entries off the blocks set to zero."""
     return jnp.where(v_labels[:, None, None] == u_labels[None, None, :], stack, 0)
+
+
+def scale_columns(stack: Stack, factors: Num[Array, " u"]) -> Stack:
+    """The stack of B_i · diag(factors)."""
+    return stack * factors.astype(stack.dtype)[None, None, :]
+
+
+def permute(stack: Stack, u_order: Int[Array, " u"], v_order: Int[Array, " v"]) -> Stack:
+    """The operators with their columns and rows in these orders."""
+    return stack[v_order][:, :, u_order]
+
+
+def diagonal_tiles(
+    stack: Stack, columns: Int[Array, "k q"], rows: Int[Array, "k p"]
+) -> Inexact[Array, "k p m q"]:
+    """k smaller stacks, each with its own columns and rows. An index out of range gives zeros."""
+    operators = jnp.arange(dimensions(stack).m)[None, None, :, None]
+    places = rows[:, :, None, None], operators, columns[:, None, None, :]
+    return stack.at[places].get(mode="fill", fill_value=0)
+
+
+def tile_products(
+    a: Inexact[Array, "k p m q"], x: Inexact[Array, "k q k q"], b: Inexact[Array, "k p m q"]
+) -> Inexact[Array, "k k p p"]:
+    """Entry [l, j] is Σ_i A_ji X_jl B_liᴴ, for the :func:`diagonal_tiles` of two stacks."""
+    return einsum("jaikc,kdic->kjad", einsum("jaib,jbkc->jaikc", a, x), b.conj())
+
+
+def adjoint_tiles(tiles: Inexact[Array, "k p m q"]) -> Inexact[Array, "k q m p"]:
+    """The tiles of the B_iᴴ."""
+    return jnp.swapaxes(tiles, 1, 3).conj()
 
 
 def residual_map(stack: Stack, d: OnU, e: OnV) -> Stack:

@@ -14,6 +14,7 @@ from rvsd_jax.linalg.arrays import cross, dagger, eye_like, matmul, single_preci
 from rvsd_jax.linalg.batching import anywhere
 from rvsd_jax.linalg.shapes import Flag, Matrix, OnU, OnV, Stack
 from rvsd_jax.linalg.stacks import (
+    adjoint_tiles,
     kronecker_gram,
     premultiply,
     sum_inner,
@@ -99,7 +100,7 @@ class QuickCoupling(NamedTuple):
             assert self.tiles is not None and self.tiling is not None
             (u, v, _), y = self.tiling, x.astype(single)
             left, right = self.tiles
-            flipped = [jnp.swapaxes(tiles, 1, 3).conj() for tiles in self.tiles]
+            flipped = [adjoint_tiles(tiles) for tiles in self.tiles]
             for step in steps:
                 y = (
                     sandwich(left, y, right, u, v)

@@ -14,14 +14,10 @@ from jax import lax
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import (
-    cross,
-    inner,
-    matmul,
-    tolerance,
-)
+from rvsd_jax.linalg.arrays import cross, inner, matmul, tolerance
 from rvsd_jax.linalg.batching import chunked
 from rvsd_jax.linalg.shapes import Flag, Integer, Matrix, Scalar
+from rvsd_jax.linalg.stacks import dimensions
 from rvsd_jax.solvers.mixed_precision import escalate
 from rvsd_jax.solvers.normal_form import Lowest, NormalForm, apply_columns, starting_block
 from rvsd_jax.solvers.preconditioners import approximate_inverse
@@ -89,7 +85,7 @@ def _solve(count: int, form: NormalForm) -> Lowest:
 
 def chunk_size(form: NormalForm, *_: Any) -> int:
     """How many problems of this shape to factor at once."""
-    return cpu.FACTOR_CHUNK_ENTRIES // form.coupling.left.shape[2] ** 4
+    return cpu.FACTOR_CHUNK_ENTRIES // dimensions(form.coupling.left).u ** 4
 
 
 @cache

@@ -34,7 +34,7 @@ class FullForm:
 
     @staticmethod
     def of(stack: Stack) -> "FullForm":
-        stack = stack / lax.stop_gradient(jnp.sqrt(inner(stack, stack) / stack.shape[2]))
+        stack = stack / lax.stop_gradient(jnp.sqrt(inner(stack, stack) / dimensions(stack).u))
         return FullForm(stack, couple(lax.stop_gradient(stack)))
 
     def pair(self, x: Vector) -> tuple[OnU, OnV]:

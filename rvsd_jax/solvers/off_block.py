@@ -13,20 +13,12 @@ from jax import Array, lax
 from jaxtyping import Bool
 
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import (
-    abs2,
-    cross,
-    dagger,
-    inner,
-    matmul,
-    probe,
-    rounding_level,
-)
+from rvsd_jax.linalg.arrays import abs2, cross, dagger, inner, matmul, probe, rounding_level
 from rvsd_jax.linalg.factors import off_label, orthonormalize
 from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
 from rvsd_jax.linalg.minimize import Minimum, levenberg_marquardt
 from rvsd_jax.linalg.shapes import Flag, Integer, Labels, OnU, OnV, Scalar, Stack
-from rvsd_jax.linalg.stacks import on_blocks, project, sum_inner, sum_outer, tall, times
+from rvsd_jax.linalg.stacks import dimensions, on_blocks, project, sum_inner, sum_outer, tall, times
 from rvsd_jax.solvers.coupling import Coupling, QuickCoupling, couple, eliminate, substitute
 from rvsd_jax.solvers.mixed_precision import escalate
 from rvsd_jax.solvers.tiles import Tiling
@@ -84,7 +76,8 @@ class OffBlock:
         # The diagonal blocks of x and y act through the orthonormalisation in ``retract``.
         (x_across, y_across), (u_gram, v_gram) = self.across((x, y)), (cross(b, b) for b in point)
         x, y = self.across((x - matmul(u_gram, x - x_across), matmul(y - y_across, v_gram) - y))
-        return inner(outside, outside) / (2 * len(full)), (x / len(full), y / len(full))
+        energy = dimensions(full).v  # The squared norm of a whitened stack.
+        return inner(outside, outside) / (2 * energy), (x / energy, y / energy)
 
     def solve(self, point: Bases, gradient: Bases, damping: Scalar, rtol: Scalar) -> Bases:
         reduced, e = eliminate(self.coupling, *self.across(gradient))
@@ -95,7 +88,7 @@ class OffBlock:
             max_steps=_MAX_INNER_STEPS,
         )
         x, y = self.across(substitute(self.coupling, d, e))
-        scale = len(self.stack) / (1 + damping)
+        scale = dimensions(self.stack).v / (1 + damping)
         return x * scale, y * scale
 
     def length(self, point: Bases, step: Bases) -> Scalar:

@@ -13,7 +13,6 @@ from jax import Array, lax
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import (
     cross,
-    eye_like,
     inner,
     matmul,
     select,
@@ -23,7 +22,7 @@ from rvsd_jax.linalg.arrays import (
 from rvsd_jax.linalg.factors import eigenbasis
 from rvsd_jax.linalg.krylov import Filtered, filter_null
 from rvsd_jax.linalg.shapes import Integer, Labels, OnU, OnV, Scalar, Stack, Vector
-from rvsd_jax.linalg.stacks import sum_outer, times, whiten_v
+from rvsd_jax.linalg.stacks import dimensions, identities, scale_columns, sum_outer, times, whiten_v
 from rvsd_jax.solvers.mixed_precision import escalate
 from rvsd_jax.solvers.normal_form import ReducedForm
 
@@ -107,8 +106,8 @@ def _passes(stack: Stack, count: int, key: Array | None, limit: int, state: _Pas
 
 def rough_clusters(stack: Stack, count: int, key: Array | None) -> Clusters:
     """Filter a random matrix toward the algebra; space its clusters evenly and repeat if needed."""
-    size, single = stack.shape[2], single_precision(stack)
-    nothing = Clusters(eye_like(stack), jnp.zeros(size, jnp.int32), jnp.asarray(jnp.inf))
+    size, single = dimensions(stack).u, single_precision(stack)
+    nothing = Clusters(identities(stack)[0], jnp.zeros(size, jnp.int32), jnp.asarray(jnp.inf))
     if count == 1:
         return nothing
     state = _Pass(nothing.vectors, jnp.zeros(size), nothing, jnp.int32(0)).astype(single)
@@ -127,8 +126,6 @@ def image_clusters(stack: Stack, basis: OnU, labels: Labels, count: int) -> tupl
     """
     single = single_precision(stack)
     images, v_map = whiten_v(times(stack.astype(single), basis.astype(single)))
-    values, vectors = lapack.eigh(
-        sum_outer(images * labels.astype(images.dtype)[None, None, :], images)
-    )
+    values, vectors = lapack.eigh(sum_outer(scale_columns(images, labels), images))
     found = jnp.clip(jnp.round(jnp.nan_to_num(values)), 0, count - 1).astype(jnp.int32)
     return cross(vectors, v_map).astype(stack.dtype), found

@@ -36,7 +36,7 @@ def factored(form: NormalForm, careful: bool = True) -> Callable[[Matrix], Matri
     dtype = stack.dtype if careful else single_precision(stack)
     coupling = form.coupling.astype(dtype)
     margin = 32 if careful else 2 if dtype == stack.dtype else 0.5
-    shift = margin * (stack.shape[2] + 4) * epsilon(coupling.left)
+    shift = margin * (dimensions(stack).u + 4) * epsilon(coupling.left)
     factor = lapack.cholesky(coupling.dense_schur(shift))
 
     def solve(rows: Array) -> Array:

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array
 
 from rvsd_jax.backend import cpu
-from rvsd_jax.linalg.arrays import einsum
 from rvsd_jax.linalg.labels import size_labels
-from rvsd_jax.linalg.shapes import Sizes
+from rvsd_jax.linalg.shapes import Labels, Sizes, Stack
+from rvsd_jax.linalg.stacks import diagonal_tiles, tile_products
 
 
 class Axis(NamedTuple):
@@ -29,23 +29,23 @@ class Tiling(NamedTuple):
     fits: Array
     """False if some tile overflows, so that the products must be dense."""
 
-    def pack(self, stack: Array) -> Array:
+    def pack(self, stack: Stack) -> Array:
         """The tiles of a stack, with shape (tiles, rows, m, columns)."""
-        rows, columns = self.v.indices[:, :, None, None], self.u.indices[:, None, None, :]
-        operators = jnp.arange(stack.shape[1])[None, None, :, None]
-        return stack.at[rows, operators, columns].get(mode="fill", fill_value=0)
+        return diagonal_tiles(stack, self.u.indices, self.v.indices)
 
 
 def sandwich(a: Array, x: Array, b: Array, inner: Axis, outer: Axis) -> Array:
     """Σ_i A_i X B_iᴴ for packed stacks whose columns follow ``inner`` and rows ``outer``."""
     rows, columns = inner.indices[:, :, None, None], inner.indices[None, None]
     packed = x.at[rows, columns].get(mode="fill", fill_value=0)
-    product = einsum("jaikc,kdic->kjad", einsum("jaib,jbkc->jaikc", a, packed), b.conj())
+    product = tile_products(a, packed, b)
     tile, place = jnp.divmod(outer.slots, outer.indices.shape[1])
     return product[tile[None, :], tile[:, None], place[:, None], place[None, :]]
 
 
-def make_tiling(u_labels: Array, v_labels: Array, count: int, sizes: Sizes | None) -> Tiling | None:
+def make_tiling(
+    u_labels: Labels, v_labels: Labels, count: int, sizes: Sizes | None
+) -> Tiling | None:
     """Pack blocks with sorted labels, or return None if that would save nothing."""
     dims = len(u_labels), len(v_labels)
     tiles = min(count, cpu.MOST_TILES, min(dims) // cpu.SMALLEST_TILE)
@@ -66,9 +66,8 @@ def make_tiling(u_labels: Array, v_labels: Array, count: int, sizes: Sizes | Non
     else:
         known = size_labels(sizes)
         room = [int(np.bincount(tile_numbers(labels, known[0])).max()) for labels in known]
-    if tiles**2 * room[0] * room[1] * max(room) > cpu.TILED_WORK_SHARE * dims[0] * dims[1] * max(
-        dims
-    ):
+    tiled, dense = (x[0] * x[1] * max(x) for x in (room, dims))
+    if tiles**2 * tiled > cpu.TILED_WORK_SHARE * dense:
         return None
 
     axes, fits = [], jnp.asarray(True)

@@ -183,7 +183,10 @@ def _tails(spec: FigureSpec, grid: Grid, rows: Rows) -> tuple[Figure, Rows]:
             lines[0].set_label(f"{prefix}exponent {power:.2f}")
         above.set(xlabel=_label(spec.x), ylabel=_label(column), title="median and 1% quantile")
         below.set(xlabel="t", ylabel="P(value < t · median)", title=f"lower tail at each {spec.x}")
-        below.tick_params(axis="x", which="minor", labelbottom=False)
+        below.set_xlim(right=1)
+        below.xaxis.set_major_formatter("{x:g}")
+        # Minor ticks need labels only where no second power of ten is in view.
+        below.xaxis.set_minor_formatter("{x:g}" if below.get_xlim()[0] > 0.1 else "")
         for axes in (above, below):
             axes.grid(alpha=0.25)
             axes.legend(frameon=False, fontsize="small")

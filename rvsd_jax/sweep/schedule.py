@@ -11,13 +11,12 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.sweep.config import Config
 from rvsd_jax.sweep.fingerprint import fingerprint
 from rvsd_jax.sweep.trial import Study
 
-_CHUNK_ROWS = 512
-_CHUNK_ENTRIES = 2**18
 _ACCELERATOR_FACTOR = 16
 _KEPT_TRACES = 32  # Each takes about 10 MB. Later shapes are traced again when their turn comes.
 
@@ -75,9 +74,9 @@ class Shape:
         if self.study.makes_instances:
             own = {name: value for name, value in self.static.items() if name in self.study.own}
             made = jax.eval_shape(lambda key: self.study.model(key, **own), jax.random.key(0))
-            rows = _CHUNK_ENTRIES // made.operators.size
+            rows = cpu.SWEEP_CHUNK_ENTRIES // made.operators.size
         factor = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_FACTOR
-        return max(1, factor * min(_CHUNK_ROWS, rows) // self.width)
+        return max(1, factor * min(cpu.SWEEP_CHUNK_ROWS, rows) // self.width)
 
     def _locate(self, numbers: Any, xp: Any) -> tuple[Any, dict[str, Any]]:
         *places, trial = xp.unravel_index(numbers, self.counts)

@@ -71,6 +71,23 @@ def refined() -> None:
             row(dims, dtype, kappa, ratio, percent(close), rounding)
 
 
+def weights() -> None:
+    header("One operator in units 100 times as large, 200 trials", "weights", "error", "within 2×")
+    units = jnp.array([100.0, 1, 1, 1, 1])
+
+    @jax.jit
+    @partial(jax.vmap, in_axes=(0, None))
+    def trial(key: jax.Array, given: jax.Array) -> tuple:
+        truth = rv.planted(key, (3, 3, 3), kappa=10, noise=1e-5)
+        operators = truth.operators * units[:, None, None]
+        out = rv.decompose(operators, 3, weights=given, check=False)
+        return rv.match_blocks(out, truth).distances.max(), rv.error_estimate(operators, out).max()
+
+    for name, given in (("equal", units / units), ("1 / units", 1 / units)):
+        error, estimate = trial(jax.random.split(jax.random.key(2027), 200), given)
+        row(name, np.median(error), percent(np.abs(np.log2(estimate / error)) < 1))
+
+
 def breaking() -> None:
     header("Worst block within 0.7, 300 trials", "κ", "noise", "published", "spectral", "refined")
     for kappa, noise in ((10, 0.1), (100, 0.01)):
@@ -129,7 +146,7 @@ def applications() -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    studies = {f.__name__: f for f in (status, refined, breaking, bounds, applications)}
+    studies = {f.__name__: f for f in (status, refined, weights, breaking, bounds, applications)}
     for name in sys.argv[1:] or studies:
         studies[name]()
         jax.clear_caches()

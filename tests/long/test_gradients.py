@@ -1,0 +1,31 @@
+"""The gradients of the applications, against finite differences."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rvsd_jax as rv
+from tests.truth import noisy, normal, relative, slope
+
+rng = np.random.default_rng(0)
+a, b, c = normal(rng, 3, 5, 3)
+TENSOR = noisy(rng, np.einsum("ir,jr,kr->ijk", a, b, c[:, [0, 1, 1]]), 1e-3)
+SAMPLES = normal(rng, 400, 3) + 8 * np.eye(3)[np.arange(400) % 2]
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda t: rv.block_terms(t, (1, 2)).terms[1], TENSOR),
+        (lambda a: rv.cur(a, 3).approximation, normal(rng, 9, 7)),
+        (lambda x: rv.gaussian_mixture(x, 2, model="spherical", polish=False).means, SAMPLES),
+    ],
+    ids=["block_terms", "cur", "gaussian_mixture"],
+)
+def test_gradient_matches_finite_differences(function, x):
+    both = jax.jit(jax.value_and_grad(lambda x: jnp.sum(jnp.sin(function(x)))))
+    direction = normal(np.random.default_rng(1), *x.shape)
+    assert (
+        relative(jnp.vdot(both(x)[1], direction), slope(lambda y: both(y)[0], x, direction)) < 1e-6
+    )

@@ -36,6 +36,7 @@ from rvsd_jax.sweep.store import Sweep, load_sweep
 from rvsd_jax.sweep.trial import rebuild_trial
 from rvsd_jax.theory.bounds import ErrorBound, error_bound
 from rvsd_jax.theory.certificate import Certificate, a_priori_bound, certify
+from rvsd_jax.theory.gap import spectral_gap
 from rvsd_jax.theory.lemmas import (
     EigenvectorBound,
     Link,
@@ -117,6 +118,7 @@ __all__ = [
     "sensitivity",
     "sensitivity_map",
     "smoothed",
+    "spectral_gap",
     "squared_distance",
     "subspace_distance",
     "svd",

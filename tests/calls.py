@@ -68,6 +68,7 @@ CALLS = {
     "distances": Call(distances, normal(rng, 4, 4)),
     "models": Call(models, np.ones(2)),
     "certificates": Call(certificates, operators),
+    "spectral_gap": Call(lambda b: rv.spectral_gap(b, 2), operators),
     "error_bound": Call(lambda b: rv.error_bound(operators, b, 2).bound, operators),
     "eigenvector_bound": Call(lambda a: rv.eigenvector_bound(a, 1e-6 * a).kappa, square),
     "null_space_bound": Call(lambda a: rv.null_space_bound(a, 2 * a, 1).sigma, square),

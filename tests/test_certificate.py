@@ -1,5 +1,6 @@
 """Certificates against planted blocks, and against a plain transcription of their theorem."""
 
+import json
 from fractions import Fraction
 
 import jax
@@ -139,6 +140,21 @@ def test_what_is_not_unique_or_not_there_is_not_certified():
     assert 0 < rv.certify(truth.operators, (u, v), 0).bound.max() < 1e-9
 
 
+def test_the_command_reports_the_certificate(rvsd):
+    truth, b, _ = blurred(0, 1e-5)
+    np.save("b.npy", b)
+    command = "decompose", "b.npy", "--dims", "2x3,3x2,1x2", "--method", "published", "--noise"
+    status, out, _ = rvsd(*command, 1e-5, "--json", "--out", "out.npz")
+    found, saved = json.loads(out)["certificate"], np.load("out.npz")
+    u, v = np.split(saved["u_basis"], [2, 5], 1), np.split(saved["v_basis"], [3, 5], 1)
+    assert status == 0 and found["applies"] and found["bound"] == saved["certified_bound"].tolist()
+    assert np.all(errors(truth, u, v) < found["bound"]) and max(found["bound"]) < 0.1
+    assert "Certified at noise 1e-05" in rvsd(*command, 1e-5)[1]
+    assert "exceeds --noise" in rvsd(*command, 1e-9)[1]
+    assert "No certificate at noise 0.1" in rvsd(*command, 0.1)[1]
+    assert rvsd(*command, 2)[0] == rvsd(*command[:-1], "--domain-error", 0)[0] == 2
+
+
 def test_wrong_arguments_are_named():
     truth = plant(0, DIMS)
     b, bases = truth.operators, (truth.u, truth.v)
@@ -175,16 +191,16 @@ def test_noisy_spaces_and_complex_blocks_of_traced_size_under_vmap_and_grad():
         given = rv.Blocks(*bases, 2, None)
         moved = b + t.astype(complex) * turn[0]
         found = rv.certify(moved, given, 1e-6, domain_error=omegas[0], codomain_error=omegas[1])
-        return jnp.append(found.bound, found.max_noise)
+        return (jnp.append(found.bound, found.max_noise),) * 2
 
-    run = jax.jit(jax.vmap(lambda t, x: jax.jvp(lambda t: along(t, x), (t,), (1.0,)), (0, None)))
-    values, slopes = (x[0] for x in run(np.zeros(1), labels))
+    run = jax.jit(jax.vmap(jax.jacrev(along, has_aux=True), (0, None)))
+    slopes, values = (x[0] for x in run(np.zeros(1), labels))
     true = Truth(b, [into @ x for x in truth.u], [out_of @ x for x in truth.v])
     assert np.all((max(omegas) + 1e-3 < values[:2]) & (errors(true, u, v) < values[:2]))
     assert values[:2].max() < 0.1
-    expected = slope(lambda t: run(t, labels)[0][0], np.zeros(1), 1.0)
+    expected = slope(lambda t: run(t, labels)[1][0], np.zeros(1), 1.0)
     np.testing.assert_allclose(slopes, expected, rtol=1e-5)
-    assert np.isinf(run(np.zeros(1), (labels[0], 0 * labels[1]))[0][0, :2]).all()
+    assert np.isinf(run(np.zeros(1), (labels[0], 0 * labels[1]))[1][0, :2]).all()
 
 
 def test_enclosures_hold_the_exact_rational_answers():

@@ -112,11 +112,14 @@ def test_every_config_is_valid_and_ships(rvsd):
 
 def test_planted_sweep_with_bounds_and_an_own_metric(rvsd):
     grid = {"dims": "1,2", "noise": [1e-9, 1e-3], "method": "published", "noise_kind": "sparse"}
-    config = {"trials": 6, "metrics": ["bound"], "grid": grid}
+    config = {"trials": 6, "metrics": ["bound", "certificate"], "grid": grid}
     metrics = {"changed": lambda made, out: (made.operators != made.clean).sum()}
     rows = rv.run_sweep(config, "out", metrics=metrics, progress=False).trials.to_pylist()
     assert all(row["error"] <= row["bound"] and row["changed"] == 1 for row in rows)
-    assert all(row["applies"] for row in rows[::2])
+    assert all(row["applies"] and row["certificate"] < 1e-7 for row in rows[::2])
+    for row in rows:
+        assert row["error"] <= row["certificate"]
+        assert row["certified"] == (row["noise"] < row["max_noise"])
     trial = rv.rebuild_trial(rows[5])
     assert worst(trial.result.u_subspaces(), trial.instance.u_subspaces()) == pytest.approx(
         rows[5]["error"], rel=1e-6

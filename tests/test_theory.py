@@ -43,6 +43,34 @@ def test_sensitivity_agrees_with_a_finite_difference_jacobian():
     np.testing.assert_allclose(entries.ravel(), np.linalg.norm(jacobian, axis=0), rtol=1e-4)
 
 
+def test_sensitivity_to_noise_in_the_spaces():
+    rng, options = np.random.default_rng(0), {"num_blocks": 2, "method": "published"}
+    into, out_of = normal(rng, 3, 2), normal(rng, 3, 2)
+    given = out_of @ plant(0, (1, 1), m=2).operators @ np.linalg.pinv(into), into, out_of
+    names, norms = ("operators", "domain", "codomain"), [np.linalg.norm(x) for x in given]
+
+    def projectors(change):
+        parts = zip(names, given, np.split(change, [18, 24]), strict=True)
+        out = rv.decompose(**{name: x + y.reshape(x.shape) for name, x, y in parts}, **options)
+        return np.ravel([np.outer(u, u) for u in np.asarray(out.u_basis).T]) / 2**0.5
+
+    jacobian = np.array([projectors(x) - projectors(-x) for x in 1e-6 * np.eye(30)]).T / 2e-6
+    scales, inputs = np.repeat(norms, [18, 6, 6]), dict(zip(names, given, strict=True)) | options
+    rates = rv.sensitivity_map(**inputs)
+    found = np.concatenate([x.ravel() for x in (rates.entries, rates.domain, rates.codomain)])
+    np.testing.assert_allclose(found, np.linalg.norm(jacobian, axis=0), rtol=1e-4, atol=1e-7)
+    found = rv.sensitivity(**inputs)
+    worst = found.worst_direction, found.worst_domain, found.worst_codomain
+    assert found.relative == pytest.approx(np.linalg.norm(jacobian * scales, 2), rel=1e-4)
+    moved = np.linalg.norm(jacobian @ np.concatenate([x.ravel() for x in worst]))
+    assert moved == pytest.approx(float(found.condition_number), rel=1e-4)
+    found = rv.worst_perturbation(**inputs, noisy=["domain"], noise=1e-6, steps=1)
+    assert not found.perturbation.any() and not found.codomain.any()
+    assert np.linalg.norm(found.domain) == pytest.approx(1e-6 * norms[1])
+    expected = 1e-6 * norms[1] * np.linalg.norm(jacobian[:, 18:24], 2)
+    assert found.distance == pytest.approx(expected, rel=1e-3)
+
+
 def test_worst_perturbation_beats_the_first_order_direction():
     b, noise = plant(2, DIMS, m=3).operators, 3e-3
     size, before = noise * np.linalg.norm(b), rv.decompose(b, 2, method="published")

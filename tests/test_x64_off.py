@@ -104,6 +104,8 @@ def test_bounds():
     assert relative(found.operator.measured, 1e12 * np.linalg.norm(clean - perturbed, 2)) < 1e-3
     error = worst(found.result.u_subspaces(), PLANTED.u)
     assert relative(found.subspaces.measured, error) < 1e-2 and error < found.bound
+    gap = np.linalg.svd(perturbed, compute_uv=False)[-3] * 3**0.5 / np.linalg.norm(NOISY)
+    assert relative(rv.spectral_gap(large(NOISY), 2, method="published"), gap) < 1e-3
     found = rv.eigenvector_bound(large(np.diag([1, 2, 4])), large(0.01 * np.eye(3)))
     assert found.applies and found.gap == pytest.approx(1e12, rel=1e-5)
     assert found.values.measured == pytest.approx(1e10, rel=1e-3)

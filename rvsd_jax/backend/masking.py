@@ -24,6 +24,9 @@ from jax.custom_derivatives import SymbolicZero
 from rvsd_jax.backend.entry import Function
 
 _inside = ContextVar("inside a maskable function", default=False)
+# Fields of a result that refuse any cotangent. No function's derivative depends on them, but tied
+# to the other arguments they would receive an array of zeros.
+_MARGINS = {".floor", ".gap", ".uncertainty", ".defect", ".margins"}
 
 
 def _zero(like: Array) -> Array:
@@ -114,14 +117,15 @@ def maskable(function: Function) -> Function:
 
     @wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, structure = jax.tree.flatten((args, kwargs))
-        arrays = list(filter(_differentiable, leaves))
+        named, structure = jax.tree.flatten_with_path((args, kwargs))
+        leaves = [(x, _differentiable(x) and _MARGINS.isdisjoint(map(str, at))) for at, x in named]
+        arrays = [x for x, moves in leaves if moves]
         if not arrays or _inside.get():  # Only the outermost call knows what its caller asked for.
             return function(*args, **kwargs)
         # Each trial gets a copy of a shared argument, so that trials are masked before they add up.
         arrays, ballot = _enter(_tied(arrays) if len(arrays) > 1 else arrays)
         args, kwargs = jax.tree.unflatten(
-            structure, [arrays.pop(0) if _differentiable(x) else x for x in leaves]
+            structure, [arrays.pop(0) if moves else x for x, moves in leaves]
         )
         token = _inside.set(True)
         try:

@@ -128,6 +128,10 @@ def _add_decompose(command: argparse.ArgumentParser) -> None:
     add("--add-identity", action="store_true", help="append the identity, so that V_j = U_j")
     add("--domain", metavar="NAME", help="the variable whose columns span U")
     add("--codomain", metavar="NAME", help="the variable whose columns span V")
+    add("--noise", type=float, help="a bound on the relative noise: prove a bound on each block")
+    for space, name in (("U", "domain"), ("V", "codomain")):
+        text = f"with --noise, how far the true {space} can be from the blocks' span, as a sine"
+        add(f"--{name}-error", type=float, metavar="SINE", help=text)
     add(
         "--method",
         choices=("published", "spectral", "refined"),

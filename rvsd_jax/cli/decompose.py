@@ -8,7 +8,7 @@ import numpy as np
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.backend.threads import serial_blas
-from rvsd_jax.cli import levels, writing
+from rvsd_jax.cli import certificate, levels, writing
 from rvsd_jax.cli.cache import remembered
 from rvsd_jax.cli.reading import ArrayFile, read_operators
 from rvsd_jax.core.options import check_tol
@@ -95,10 +95,13 @@ def _print_table(summary: dict[str, Any]) -> None:
         print("Blocks of one class are equivalent: only the sum of their subspaces is unique.")
     print(", ".join(f"{name} {summary[name]:.2g}" for name in _MARGINS))
     levels.show(summary)
+    if "certificate" in summary:
+        certificate.show(summary["certificate"], summary["residual"])
 
 
 def run(args: argparse.Namespace) -> None:
     writing.check_outputs(args, [args.file])
+    certificate.check_flags(args)
     file = ArrayFile(args.file)
     spaces = (args.domain, args.codomain)
     operators = read_operators(file, args.variable, args.axis, reserved=spaces)
@@ -118,12 +121,12 @@ def run(args: argparse.Namespace) -> None:
         raise DecompositionError(result, doubt)
     checked(result)
 
+    saved = {name: getattr(result, name) for name in _SAVED} | {"error_estimate": errors}
+    if args.noise is not None:
+        summary["certificate"] = certificate.summary(args, operators, result)
+        saved["certified_bound"] = summary["certificate"]["bound"]
     if args.out:
-        writing.save_arrays(
-            args.out,
-            {name: getattr(result, name) for name in _SAVED} | {"error_estimate": errors},
-            args.force,
-        )
+        writing.save_arrays(args.out, saved, args.force)
     if args.plot:
         after = np.linalg.pinv(result.v_basis) @ operators @ np.asarray(result.u_basis)
         labels = np.asarray(result.u_labels), np.asarray(result.v_labels)

@@ -6,13 +6,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jaxtyping import Inexact, Int
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.blocks import Blocks, in_order
-from rvsd_jax.core.margins import HasMargins, Margins
+from rvsd_jax.core.margins import MARGINS, HasMargins, Margins
 from rvsd_jax.core.null_space import FactoredNullSpace, NullSpace, orthonormal_pairs
 from rvsd_jax.core.options import Dims, check_sizes
 from rvsd_jax.linalg.arrays import einsum, matmul, probe, standard_normal
@@ -20,6 +20,7 @@ from rvsd_jax.linalg.factors import orient, orthonormalize, simple_eigenvectors
 from rvsd_jax.linalg.inputs import as_inexact
 from rvsd_jax.linalg.invariant import dominant_projector
 from rvsd_jax.linalg.labels import arrange, rank_of
+from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Flag, Labels, Matrix, Scalar, Sizes
 
 Element = Inexact[Array, " s"]
@@ -117,7 +118,8 @@ def _split(
         return orthonormalize(columns, labels).basis
 
     u_basis, v_basis = basis(on_u, ranks_u, u_labels, 0), basis(on_v, ranks_v, v_labels, 1)
-    defect = lax.stop_gradient(jnp.maximum(_defect(on_u, ranks_u), _defect(on_v, ranks_v)))
+    defect = jnp.maximum(_defect(on_u, ranks_u), _defect(on_v, ranks_v))
+    defect = no_derivative(MARGINS, defect, (space.d, space.e))
     return Split(
         u_basis, u_labels, v_basis, v_labels, len(on_u), sizes, defect, sizes_match, space.margins
     )

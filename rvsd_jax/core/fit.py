@@ -9,11 +9,12 @@ from jax import lax
 from rvsd_jax.core import verdict
 from rvsd_jax.core.blocks import Blocks
 from rvsd_jax.core.eigen_split import Split
-from rvsd_jax.core.margins import measure_margins
+from rvsd_jax.core.margins import MARGINS, measure_margins
 from rvsd_jax.core.problem import Problem
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.linalg.arrays import dagger, inner, safe_sqrt, select
 from rvsd_jax.linalg.factors import inverse
+from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Matrix, Scalar, Stack
 from rvsd_jax.linalg.stacks import on_blocks, premultiply, times, to_operators
 
@@ -70,6 +71,7 @@ def report(problem: Problem, fit: Fit) -> Decomposition:
     split, (u, v) = fit.split, problem.given
     judged = lax.stop_gradient((problem, split, fit.residual, fit.uncertainty))
     uncertainty, status = verdict.decide(*judged)
+    floor, gap, uncertainty = no_derivative(MARGINS, (split.floor, split.gap, uncertainty), problem)
     return Decomposition(
         u_basis=u.embed(split.u_basis),
         u_labels=split.u_labels,
@@ -79,8 +81,8 @@ def report(problem: Problem, fit: Fit) -> Decomposition:
         dims=split.dims,
         blocks=to_operators(fit.blocks) * problem.scale,
         residual=fit.residual,
-        floor=split.floor,
-        gap=split.gap,
+        floor=floor,
+        gap=gap,
         uncertainty=uncertainty,
         status=status,
         domain_given=u.basis is not None,

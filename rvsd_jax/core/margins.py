@@ -12,6 +12,9 @@ from rvsd_jax.linalg.shapes import Flag, Scalar, Stack
 from rvsd_jax.linalg.whitening import balance, whiten
 from rvsd_jax.solvers import off_block
 
+MARGINS = "a margin such as floor, gap, defect or uncertainty (unlike spectral_gap)"
+"""What the error calls them if a gradient depends on one."""
+
 
 class Margins(NamedTuple):
     """What a solver learns of the adjoint operator's spectrum, on a scale where most of it is 1.

@@ -14,12 +14,13 @@ from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.adjoint import AdjointOperator
 from rvsd_jax.core.blocks import Blocks
-from rvsd_jax.core.margins import HasMargins, Margins
+from rvsd_jax.core.margins import MARGINS, HasMargins, Margins
 from rvsd_jax.core.options import Dims, Solver, check_sizes, check_tol
 from rvsd_jax.core.plan import START_TOL, choose_solver
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import orthonormalize
 from rvsd_jax.linalg.inputs import as_inexact
+from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Sizes
 from rvsd_jax.linalg.stacks import dimensions
 from rvsd_jax.linalg.whitening import Frame, balance, whiten
@@ -185,7 +186,7 @@ def _explicit(operator: AdjointOperator, count: int, reduced: bool, dense: bool)
         floor, gap, found.converged, balance(*maps), jnp.asarray(reduced), jnp.asarray(False)
     )
     d, e = orthonormal_pairs(NullSpace(*jax.vmap(form.pair)(found.vectors.T)))
-    return NullSpace(d, e, margins, frame)
+    return NullSpace(d, e, no_derivative(MARGINS, margins, stack), frame)
 
 
 @partial(jax.jit, static_argnums=(1, 2, 3))
@@ -194,8 +195,9 @@ def _factored(
 ) -> FactoredNullSpace:
     stack, frame = (operator.stack, operator.frame) if operator.frame else whiten(operator.stack)
     found, yes = common_eigenbasis(stack, count, sizes, tol, key), jnp.asarray(True)
+    margins = Margins(found.floor, found.gap, found.converged, balance(*frame), yes, yes)
     return FactoredNullSpace(
         Blocks(found.u_basis, found.u_labels, found.v_basis, found.v_labels, count, None),
-        Margins(found.floor, found.gap, found.converged, balance(*frame), yes, yes),
+        no_derivative(MARGINS, margins, stack),
         frame,
     )

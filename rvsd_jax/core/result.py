@@ -35,13 +35,13 @@ class Decomposition(Blocks, Verdict):
     """The blocks, how well they fit, and whether to trust them.
 
     The fit is B_i · u_basis ≈ v_basis · blocks[i], with the bases and labels of :class:`Blocks`.
-    Only ``residual`` among the margins has a derivative.
+    Only ``residual`` among the margins has a derivative; :func:`spectral_gap` gives ``gap`` one.
 
     Attributes:
         blocks: Shape (m, dim V, dim U). The operators in the bases found, zero off the blocks.
         residual: ‖B − v_basis · blocks · u_basis⁺‖_F / ‖B‖_F, with each operator times its weight.
         floor: The adjoint operator's s-th smallest singular value, where typical ones are 1.
-        gap: Its next singular value. The blocks are well defined when ``floor`` is far below it.
+        gap: An estimate of the next one. The blocks are well defined if ``floor`` is far below it.
         uncertainty: The rough size of the largest subspace error, which decides between ok and
             too noisy.
         status: An integer from :class:`Status`.

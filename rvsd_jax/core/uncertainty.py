@@ -9,39 +9,49 @@ from jax.typing import ArrayLike
 from jaxtyping import Float, Inexact
 
 from rvsd_jax.backend.entry import entry_point
+from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.blocks import Blocks, Subspaces, as_blocks, check_fit
 from rvsd_jax.core.options import check_operators
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.weights import check_weights, weighted
-from rvsd_jax.linalg.arrays import cross, dagger, epsilon, inner, matmul, probe, safe_sqrt
+from rvsd_jax.linalg.arrays import (
+    cross,
+    dagger,
+    epsilon,
+    inner,
+    matmul,
+    probe,
+    safe_sqrt,
+    tolerance,
+)
 from rvsd_jax.linalg.factors import left_inverse, on_label, orthonormalize
 from rvsd_jax.linalg.shapes import Matrix, Operators, PerBlock, Scalar, Stack, Weights
 from rvsd_jax.linalg.spectra import largest_eigenvalues
 from rvsd_jax.linalg.stacks import on_blocks, premultiply, times, to_stack
 from rvsd_jax.solvers.variable_projection import BlockModel, Factors
 
-_RTOL = 3e-4
+_RTOL = 3e-4  # Enough for an error bar, but too rough for finite differences.
+_SMOOTH_UP_TO = 32  # Up to this dim U, the public estimates go on until they are smooth.
 _LEAK = 0.3  # Operators with more than this share of their norm across U do not vanish there.
 _SAMPLES = 12
 _SAMPLED_DIMENSIONS = 128
 
 
 def responses(
-    model: BlockModel, point: Factors, changes: Inexact[Array, "k v m u"], count: int
+    model: BlockModel, point: Factors, changes: Inexact[Array, "k v m u"], count: int, rtol: float
 ) -> tuple[Float[Array, "k s"], Float[Array, " k"]]:
     """For each change in the data, the distance that one Gauss–Newton step moves each U_j.
 
     Also returns the squared norm of what each step leaves unexplained.
     """
-    at, solve = model.linearize(point), model.solver(point)
+    at, solve = model.linearize(point), model.differentiable_solver(point, rtol)
     dual = dagger(left_inverse(dagger(point.rows)))
     basis, transform = orthonormalize(dual, model.u_labels)
-    one = jnp.ones((), dual.real.dtype)
 
     def respond(change: Stack) -> tuple[PerBlock, Scalar]:
         misfit = at.outside(at.outside(change))
         gradient = model.pull_back(point, at, misfit)
-        step = solve(gradient, 0 * one, _RTOL * one)
+        step = solve(gradient)
         # The derivative of the pseudo-inverse of Z.
         beyond = step.rows - matmul(matmul(step.rows, dual), point.rows)
         moved = cross(beyond, cross(dual, dual)) - matmul(dual, matmul(step.rows, dual))
@@ -56,7 +66,22 @@ def responses(
 def predicted_errors(
     model: BlockModel, point: Factors, count: int, samples: int, keep: Matrix | None = None
 ) -> PerBlock:
-    """Each U_j's likely distance from the truth. ``keep`` projects the data's columns.
+    """Each U_j's likely distance from the truth, or 1. ``keep`` projects the data's columns."""
+    return _at_most_one(_predicted(model, point, count, samples, keep, _RTOL))
+
+
+def _at_most_one(errors: PerBlock) -> PerBlock:
+    return jnp.where(errors < 1, errors, 1)
+
+
+def _public_rtol(point: Factors) -> float:
+    return tolerance(point.rows) ** 0.7 if len(point.rows) <= _SMOOTH_UP_TO else _RTOL
+
+
+def _predicted(
+    model: BlockModel, point: Factors, count: int, samples: int, keep: Matrix | None, rtol: float
+) -> PerBlock:
+    """The errors, or NaN where they cannot be computed.
 
     The distance to the least-squares fit and that fit's own error are uncorrelated, so they add
     in squares. The second is sampled, with white noise at the level of the residual.
@@ -68,13 +93,13 @@ def predicted_errors(
     if jnp.iscomplexobj(data):
         noise = (noise + 1j * probe(noise.shape, data.dtype, stream=4)) / 2**0.5
     noise = noise if keep is None else matmul(noise, keep)
-    distances, unexplained = responses(model, point, jnp.concatenate([data[None], noise]), count)
+    changes = jnp.concatenate([data[None], noise])
+    distances, unexplained = responses(model, point, changes, count, rtol)
     # The squared misfit that unit noise leaves estimates the degrees of freedom.
     freedom = jnp.maximum(jnp.mean(unexplained[1:]), 1e-3)
     variance = jnp.maximum(unexplained[0], 0) / freedom + epsilon(data) ** 2 / (4 * data.size)
     typical = jnp.exp(jnp.mean(jnp.log(distances[1:]), axis=0))
-    total = jnp.sqrt(distances[0] ** 2 + variance * typical**2 + epsilon(data) ** 2)
-    return jnp.minimum(jnp.nan_to_num(total, nan=1), 1)
+    return jnp.sqrt(distances[0] ** 2 + variance * typical**2 + epsilon(data) ** 2)
 
 
 def _model_at(stack: Stack, blocks: Blocks) -> tuple[BlockModel, Factors, Scalar]:
@@ -106,7 +131,7 @@ def error_estimate(
     """The predicted distance of each U_j from the truth, from the noisy data alone.
 
     It holds for any method, includes rounding, and assumes noise of equal size in every entry of
-    the weighted operators. Works under jit and vmap, and has no derivative.
+    the weighted operators. Works under jit, vmap and grad.
 
     Args:
         operators: The noisy operators, with shape (m, dim V, dim U).
@@ -133,7 +158,11 @@ def error_estimate(
 
 @jax.jit
 def _estimate(operators: Operators, result: Blocks, weights: Weights | None) -> PerBlock:
-    operators, result, weights = lax.stop_gradient((operators, result, weights))
+    return _at_most_one(_uncapped(operators, result, weights))
+
+
+@maskable
+def _uncapped(operators: Operators, result: Blocks, weights: Weights | None) -> PerBlock:
     if weights is not None:
         operators = weighted(operators, weights)
         if isinstance(result, Decomposition):
@@ -147,12 +176,13 @@ def _estimate(operators: Operators, result: Blocks, weights: Weights | None) -> 
         keep = jnp.where(leaks, matmul(span, dagger(span)), jnp.eye(len(span), dtype=span.dtype))
         stack = times(stack, keep)
     model, point, _ = _model_at(stack, result)
-    return predicted_errors(model, point, result.num_blocks, _SAMPLES, keep)
+    return _predicted(model, point, result.num_blocks, _SAMPLES, keep, _public_rtol(point))
 
 
 @jax.jit
 def first_order_error(clean: ArrayLike, perturbed: ArrayLike, truth: Blocks) -> PerBlock:
     """The distance that one Gauss–Newton step from the true factors moves each U_j."""
-    clean, perturbed = (lax.stop_gradient(_stack_for(x, truth)) for x in (clean, perturbed))
-    model, point, norm = _model_at(clean, lax.stop_gradient(truth))
-    return responses(model, point, ((perturbed - clean) / norm)[None], truth.num_blocks)[0][0]
+    clean, perturbed = (_stack_for(x, truth) for x in (clean, perturbed))
+    model, point, norm = _model_at(clean, truth)
+    change = ((perturbed - clean) / norm)[None]
+    return responses(model, point, change, truth.num_blocks, _public_rtol(point))[0][0]

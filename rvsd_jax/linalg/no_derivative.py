@@ -26,7 +26,7 @@ def _not_a_number(tangent: Array, *, name: str) -> Array:
 def _transpose(cotangent: Any, tangent: Any, *, name: str) -> list[None]:
     if isinstance(cotangent, ad.Zero):
         return [None]
-    raise TypeError(f"{name} has no derivative; to use it as a constant, jax.lax.stop_gradient it")
+    raise TypeError(f"{name} has no derivative; jax.lax.stop_gradient makes it a constant")
 
 
 _missing_tangent = Primitive("missing_tangent")
@@ -68,3 +68,18 @@ def no_derivative(name: str, values: Tree, sources: Any) -> Tree:
     return jax.tree.map(
         lambda x: _refuse(name, lax.stop_gradient(x), tie) if inexact(x) else x, values
     )
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def first_derivative_only(name: str, value: Array) -> Array:
+    """A value whose first derivative is right as computed, but whose second would not be."""
+    return value
+
+
+@first_derivative_only.defjvp
+@standard_promotion
+def _first_derivative_only_jvp(
+    name: str, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    one = no_derivative(f"the derivative of {name}", jnp.ones_like(primals[0]), primals)
+    return primals[0], one * tangents[0]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import (
@@ -24,6 +24,7 @@ from rvsd_jax.linalg.arrays import (
     single_precision,
 )
 from rvsd_jax.linalg.factors import on_label, orthonormalize
+from rvsd_jax.linalg.implicit import self_adjoint_solve
 from rvsd_jax.linalg.krylov import conjugate_gradients
 from rvsd_jax.linalg.shapes import Labels, Matrix, Scalar, Stack
 from rvsd_jax.linalg.stacks import (
@@ -190,6 +191,24 @@ class BlockModel:
             return self._chart(point, Factors(moved, rows))
 
         return solve
+
+    def differentiable_solver(self, point: Factors, rtol: float) -> Callable[[Factors], Factors]:
+        """The undamped step for a gradient, with its derivatives in the point and in the data."""
+        at, (fixed, here) = self.linearize(point), lax.stop_gradient((self, point))
+        solve, one = fixed.solver(here), jnp.ones((), self.data.real.dtype)
+
+        def normal(x: Factors) -> Factors:
+            """JᴴJ on the chart, and the identity on the changes of basis that it leaves out."""
+            step = self._chart(point, x)
+            change = times(step.blocks, point.rows) + times(point.blocks, step.rows)
+            image = self.pull_back(point, at, at.outside(premultiply(at.left, change)))
+            return add_scaled(image, 1, add_scaled(x, -1, step))
+
+        def inverse(_: object, b: Factors) -> Factors:
+            inside = fixed._chart(here, b)
+            return add_scaled(solve(inside, 0 * one, rtol * one), 1, add_scaled(b, -1, inside))
+
+        return lambda gradient: self_adjoint_solve(normal, gradient, inverse)
 
     def solve(self, point: Factors, gradient: Factors, damping: Scalar, rtol: Scalar) -> Factors:
         return self.solver(point)(gradient, damping, rtol)

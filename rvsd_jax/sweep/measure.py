@@ -8,22 +8,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rvsd_jax.core.distance import match_blocks
+from rvsd_jax.core.distance import match_blocks, subspace_distance
 from rvsd_jax.core.options import Method, OwnMethod
 from rvsd_jax.core.pipeline import run
 from rvsd_jax.core.plan import make_plan
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.uncertainty import error_estimate, first_order_error
+from rvsd_jax.linalg.arrays import rounding_level
 from rvsd_jax.linalg.checks import check_choice
 from rvsd_jax.linalg.stacks import to_stack
 from rvsd_jax.theory.bounds import ErrorBound, chain, operator_link
+from rvsd_jax.theory.certificate import certify
 from rvsd_jax.theory.lemmas import Link
 from rvsd_jax.theory.models import Instance, add_noise, gaussians
 from rvsd_jax.theory.sensitivity import sensitivity
 
 NoiseKind = Literal["gaussian", "worst", "sparse", "subspace"]
 Metric = Callable[[Instance, Decomposition], Any]
-METRICS = ("bound", "cramer_rao", "estimate", "sensitivity")
+METRICS = ("bound", "cramer_rao", "estimate", "sensitivity", "certificate")
 _SPARSE_SHARE = 0.02
 
 
@@ -79,6 +81,28 @@ def _bound_columns(found: ErrorBound, norm: Array) -> dict[str, Array]:
     return columns | {"sigma": found.sigma / norm, "eigenvalue_gap": found.eigenvalue_gap}
 
 
+def _certificate_columns(noisy: Instance, result: Decomposition) -> dict[str, Array]:
+    """The certificate for the trial's actual noise, and its actual errors in U and V."""
+    slack = rounding_level(noisy.clean)  # The stored clean operators have blocks only to rounding.
+    change, scale = noisy.operators - noisy.clean, jnp.max(jnp.abs(noisy.clean))
+    size, norm = (jnp.linalg.norm(x.ravel() / scale) for x in (change, noisy.clean))
+    domain_error, codomain_error = (
+        subspace_distance(found, true) + slack if len(true) > true.shape[1] else None
+        for found, true in ((result.u_basis, noisy.u_basis), (result.v_basis, noisy.v_basis))
+    )
+    # Blocks come from small to large. If the sizes found do not fit these, nothing is certified.
+    result = replace(result, dims=noisy.dims and tuple(sorted(noisy.dims)))
+    found = certify(
+        noisy.operators,
+        result,
+        size / norm + slack,
+        domain_error=domain_error,
+        codomain_error=codomain_error,
+    )
+    bound = jnp.max(found.bound)
+    return {"certified": found.applies, "certificate": bound, "max_noise": found.max_noise}
+
+
 def measure(
     clean: Instance,
     settings: Settings,
@@ -113,6 +137,8 @@ def measure(
         found_at = sensitivity(clean.clean, dims=clean.dims, method=settings.method, key=key)
         values["condition_number"] = found_at.relative
         values["first_order"] = found_at.relative * noise
+    if "certificate" in metrics:
+        values |= _certificate_columns(noisy, result)
 
     # A trial with no answer at all is as far from the truth as a subspace can be.
     error = jnp.nan_to_num(jnp.max(match_blocks(result, clean).distances), nan=1)

@@ -23,6 +23,7 @@ _LABELS = {
     "noise": "noise ‖ΔB‖ / ‖B‖",
     "kappa": "condition number κ",
     "error": "error of the worst block",
+    "max_noise": "largest certified noise",
     "cramer_rao": "Cramér–Rao",
     "operator": "‖A − Ã‖",
     "null_space": "distance between the algebras",
@@ -42,7 +43,8 @@ def checked_figures(figures: list[FigureSpec], grid: Grid, measured: list[str]) 
     """The figures asked for, or else one of the error against the most varied parameter."""
     if not figures and grid:
         x = max(grid, key=lambda name: (len(grid[name]), name == "noise"))
-        y: list[str] = [name for name in ("error", "bound", "cramer_rao") if name in measured]
+        drawn = ["error", "bound", "certificate", "cramer_rao"]
+        y = [name for name in drawn if name in measured]
         return [FigureSpec(x, x, [y] if y else [[name] for name in measured[:4]])]
     for figure in figures:
         columns = [name for panel in figure.y for name in panel]

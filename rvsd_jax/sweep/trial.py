@@ -130,7 +130,7 @@ def rebuild_trial(
     """
     if model is None and row["model"] == "custom":
         raise ValueError("this row came from your own model: pass it as model=")
-    marks = "bound", "cramer_rao", "estimate", "condition_number"
+    marks = "bound", "cramer_rao", "estimate", "condition_number", "certified"
     named = [metric for metric, mark in zip(METRICS, marks, strict=True) if mark in row]
     study = Study(model or row["model"], named if "status" in row else [], metrics, methods)
     grid = study.complete({x: [np.asarray(row[x]).item()] for x in study.defaults if x in row})

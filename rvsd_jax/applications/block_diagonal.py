@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
-from typing import Any, Literal
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,30 +11,25 @@ import numpy as np
 import scipy.sparse
 from jax import Array, lax
 
+from rvsd_jax.applications.joint.fit import Kind, fit_blocks, off_block_share
 from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core.options import Method, check_tol
-from rvsd_jax.core.pipeline import decompose
+from rvsd_jax.core.options import check_tol
 from rvsd_jax.core.result import DecompositionError, Verdict, checked
-from rvsd_jax.core.status import Status
 from rvsd_jax.core.unknown_count import doubt_of, status_of
 from rvsd_jax.discovery.findings import Findings, Level
 from rvsd_jax.discovery.matrix_set import MatrixSet
 from rvsd_jax.discovery.split import spans
 from rvsd_jax.discovery.square import search_square
 from rvsd_jax.linalg.arrays import (
-    abs2,
-    cross,
     dagger,
     generator,
     is_traced,
     matmul,
-    safe_divide,
-    safe_sqrt,
 )
 from rvsd_jax.linalg.checks import check_choice, positive_integer
-from rvsd_jax.linalg.factors import inverse, off_label, orthonormal
+from rvsd_jax.linalg.factors import inverse
 from rvsd_jax.linalg.inputs import (
     as_inexact,
     as_numbers,
@@ -43,9 +38,6 @@ from rvsd_jax.linalg.inputs import (
     working_dtype,
 )
 from rvsd_jax.linalg.limits import require_memory
-
-Kind = Literal["orthogonal", "similarity", "congruence"]
-_LARGEST_RESIDUAL = 0.5
 
 
 @jax.tree_util.register_dataclass
@@ -129,38 +121,13 @@ def _tidy(found: Findings, kind: Kind) -> np.ndarray:
     return basis
 
 
-def _residual(xp: Any, transformed: Any, labels: Any) -> Any:
-    energy = abs2(transformed)
-    totals = energy.sum(axis=(1, 2))
-    outside = xp.where(labels[:, None] != labels[None, :], energy, 0).sum(axis=(1, 2))
-    return (xp.sqrt if xp is np else safe_sqrt)(xp.mean(outside / xp.where(totals > 0, totals, 1)))
-
-
 @partial(jax.jit, static_argnums=(1, 2))
 def _with_sizes(
     matrices: Array, kind: Kind, sizes: tuple[int, ...], key: Array | None
 ) -> BlockDiagonalization:
-    """The core decomposition, with the identity or the adjoints added to tie V to U."""
-    largest = lax.stop_gradient(jnp.max(jnp.abs(matrices), axis=(1, 2), keepdims=True))
-    unit = safe_divide(matrices, largest)
-    unit = safe_divide(unit, safe_sqrt(jnp.sum(abs2(unit), axis=(1, 2), keepdims=True)))
-    n, operators = unit.shape[1], [unit] if kind == "similarity" else [unit, dagger(unit)]
-    if kind != "congruence":
-        operators.append(jnp.eye(n, dtype=unit.dtype)[None] * (len(unit) / n) ** 0.5)
-    method: Method = "spectral" if kind == "orthogonal" else "refined"
-    result = decompose(jnp.concatenate(operators), dims=sizes, method=method, key=key, check=False)
-    basis, labels = result.u_basis, result.u_labels
-    if kind == "orthogonal":  # Turn every block equally toward orthogonality, then finish exactly.
-        basis = orthonormal(basis - matmul(basis, off_label(cross(basis, basis), labels)) / 2)
+    fit = fit_blocks(matrices, kind, sizes, key)
     classes = jnp.arange(len(sizes), dtype=jnp.int32)
-    found = BlockDiagonalization(
-        basis, labels, classes, result.residual, result.status, sizes, kind
-    )
-    residual = _residual(jnp, found.transform(unit), labels)
-    status = jnp.where(
-        found.ok & ~(residual < _LARGEST_RESIDUAL), int(Status.TOO_NOISY), found.status
-    )
-    return replace(found, residual=residual, status=status)
+    return BlockDiagonalization(**fit._asdict(), classes=classes, sizes=sizes, kind=kind)
 
 
 def _searched(
@@ -172,7 +139,7 @@ def _searched(
         basis = basis if kind == "orthogonal" else _tidy(found, kind)
         rows = np.linalg.inv(basis) if kind == "similarity" else dagger(basis)
         residual = (
-            _residual(np, rows @ matrices.normalized() @ basis, labels) if labels.any() else 0
+            off_block_share(np, rows @ matrices.normalized() @ basis, labels) if labels.any() else 0
         )
     return BlockDiagonalization(
         basis=jax.device_put(basis.astype(dtype, copy=False)),

@@ -34,6 +34,13 @@ def connect(coordinator: str, processes: int, process_id: int) -> None:
     Process 0 listens on ``coordinator`` ("HOST:PORT") alone, not on every interface. With a
     loopback address the CPU collectives stay on loopback too. JAX does not authenticate its
     peers, so use other addresses only on a network that you trust.
+
+    Args:
+        coordinator: The address of process 0, the same in every process.
+        processes: The number of processes in the job.
+        process_id: This one's number, from 0.
+
+    >>> connect("127.0.0.1:9000", processes=2, process_id=0)  # doctest: +SKIP
     """
     host, _, port = coordinator.rpartition(":")
     if not host or not port.isdecimal() or not 0 <= process_id < processes:

@@ -1,3 +1,4 @@
+import inspect
 import re
 import shlex
 import tomllib
@@ -5,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import rvsd_jax as rv
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.cli.arguments import parser
 from rvsd_jax.sweep.config import read_config
@@ -30,3 +32,19 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
     if page.stem.startswith("tutorial"):  # Its code draws the picture that it shows.
         assert (tmp_path / f"{page.stem}.png").stat().st_size > 10_000
+
+
+def test_every_public_function_documents_its_arguments_its_result_and_an_example():
+    lacking = {}
+    for name in rv.__all__:
+        if inspect.isclass(function := getattr(rv, name)):
+            continue
+        text, signature = inspect.getdoc(function), inspect.signature(function)
+        heads = re.findall(r"^    \**(\w[\w, ]*):", text, re.MULTILINE)
+        parts = [x for x in signature.parameters if x not in re.findall(r"\w+", " ".join(heads))]
+        parts += ["Returns:"] * ("Returns:" not in text and signature.return_annotation is not None)
+        parts += [">>>"] * (">>>" not in text)
+        returned = re.findall(r"rvsd_jax[\w.]*\.(\w+)", str(signature.return_annotation))
+        if parts := parts + [x for x in returned if x not in rv.__all__]:
+            lacking[name] = parts
+    assert lacking == {}

@@ -219,6 +219,9 @@ def block_diagonalize(
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
 
+    Returns:
+        A :class:`BlockDiagonalization`, with ``basis`` of shape (n, n) and the ``sizes``.
+
     >>> ring = np.roll(np.eye(6), 1, axis=0)
     >>> block_diagonalize([ring]).sizes
     (1, 1, 2, 2)

@@ -158,6 +158,10 @@ def cur(
         key: For the sampling methods. None stands for one fixed key.
         check: Whether a plain call raises if the data are not finite. Otherwise ``u`` is NaN.
 
+    Returns:
+        A :class:`CUR`. For ``a`` of shape (m, n), ``c`` has shape (m, num_columns), ``u`` has
+        (num_columns, num_rows) and ``r`` has (num_rows, n).
+
     >>> table = jnp.outer(jnp.arange(1.0, 5.0), jnp.arange(1.0, 4.0))
     >>> bool(jnp.allclose(cur(table, 1).approximation, table))
     True

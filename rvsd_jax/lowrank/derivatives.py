@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from rvsd_jax.backend.entry import standard_promotion
-from rvsd_jax.linalg.arrays import cross, dagger, epsilon, matmul, safe_divide
+from rvsd_jax.linalg.arrays import cross, dagger, epsilon, matmul, rounding_level, safe_divide
 from rvsd_jax.linalg.implicit import solve_to_rounding
 from rvsd_jax.linalg.invariant import invariant_subspace
 
@@ -34,7 +34,7 @@ def moving_subspace(
     start, rest, top = vectors[:, :rank], vectors[:, rank:], values[None, :rank]
     if rank == len(vectors):
         return lax.stop_gradient(start)  # The whole space cannot move.
-    tiny = ((30 * epsilon(values)) ** 2 if rounding is None else rounding) * values[0]
+    tiny = (rounding_level(values) ** 2 if rounding is None else rounding) * values[0]
     weights = jnp.where(top > tiny, safe_divide(jnp.ones_like(top), top), 0)
 
     def solve(b: Array) -> Array:

@@ -11,7 +11,15 @@ from jax import Array, lax
 
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.linalg.arrays import dagger, epsilon, is_traced, matmul, safe_divide, safe_sqrt
+from rvsd_jax.linalg.arrays import (
+    dagger,
+    epsilon,
+    is_traced,
+    matmul,
+    rounding_level,
+    safe_divide,
+    safe_sqrt,
+)
 from rvsd_jax.linalg.checks import check_choice
 from rvsd_jax.linalg.inputs import as_inexact, is_sparse
 from rvsd_jax.linalg.limits import require_memory
@@ -200,7 +208,7 @@ def _by_svd(
         a = Map(x, mean.rounded) if sharded else Map(_centred_copy(x, mean))
     solver = "krylov" if sharded and solver == "auto" else solver
     found = svd.solve(a, rank, solver, tol, max_steps, key, upright=sharded)
-    squares, floor = (found.s / scale) ** 2, (30 * epsilon(scale)) ** 2
+    squares, floor = (found.s / scale) ** 2, rounding_level(scale) ** 2
     return _Fit(dagger(found.vt), squares, floor, column_squares.real, scale, mean, found.residual)
 
 
@@ -242,6 +250,10 @@ def pca(
             at least twice as many rows. A plain call also takes it, up to 5,000 columns, if they
             differ too much in scale for an SVD.
         solver, tol, max_steps, key, check: As in ``svd``.
+
+    Returns:
+        A :class:`PCA`. For ``x`` of shape (N, n), ``components`` has shape (rank, n),
+        ``explained_variance`` has (rank,) and ``scores`` has (N, rank).
 
     >>> line = jnp.array([[0.0, 0.0], [1.0, 1.0], [2.0, 2.0]])
     >>> round(float(pca(line, 1).explained_variance[0]), 6)

@@ -55,6 +55,9 @@ def effective_rank(
         shape: Of the matrix, for the rule "noise" when only its values are given.
         noise: The standard deviation of each entry's noise; if None, from the median value.
 
+    Returns:
+        An integer scalar.
+
     >>> int(effective_rank(jnp.array([9.0, 7.0, 0.1, 0.09])))
     2
     """

@@ -16,10 +16,10 @@ from rvsd_jax.linalg.arrays import (
     abs2,
     as_key,
     dagger,
-    epsilon,
     is_traced,
     matmul,
     probe,
+    rounding_level,
     safe_divide,
     safe_sqrt,
 )
@@ -114,7 +114,7 @@ def _svd(a: Map, rank: int, exact: bool, tol: float, max_steps: int, key: Array 
     u, triangle = lapack.qr(image / scale)
     pivots = jnp.diagonal(triangle)
     u = u * jnp.where(pivots == 0, 1, jnp.sign(pivots))[None, :]
-    u, s, turn = known_svd(30 * epsilon(values), image, u, values[:rank])
+    u, s, turn = known_svd(rounding_level(values), image, u, values[:rank])
     found = SVD(u, s, dagger(matmul(v, turn)), residual, residual <= tol)
     return _with_factors(found, (image, dagger(v)))
 
@@ -210,6 +210,10 @@ def svd(
         key: For the starting block. None stands for a fixed one, so results repeat.
         check: Whether falling short of ``tol`` raises (plain call) or gives NaN (traced).
 
+    Returns:
+        An :class:`SVD`. For ``a`` of shape (m, n), ``u`` has shape (m, rank), ``s`` has (rank,)
+        and descends, and ``vt`` has (rank, n).
+
     >>> u, s, vt = svd(jnp.diag(jnp.array([1.0, 3.0, 2.0])), 2)
     >>> s.tolist()
     [3.0, 2.0]
@@ -223,7 +227,16 @@ def svd(
 def latent_factors(a: Any, rank: int, **options: Any) -> tuple[Array, Array]:
     """Coordinates of the rows and of the columns, each scaled by the root of the singular values.
 
-    ``rows @ columns.T`` is the best approximation of this rank. The options are those of ``svd``.
+    Args:
+        a, rank, options: As in :func:`svd`.
+
+    Returns:
+        For ``a`` of shape (m, n), ``rows`` of shape (m, rank) and ``columns`` of shape (n, rank).
+        ``rows @ columns.T`` is the best approximation of this rank.
+
+    >>> rows, columns = latent_factors(jnp.diag(jnp.array([1.0, 9.0, 4.0])), 2)
+    >>> jnp.diag(rows @ columns.T).round().tolist()
+    [0.0, 9.0, 4.0]
     """
     u, s, vt = found = svd(a, rank, **options)
     top = lax.stop_gradient(jnp.where(s[0] > 0, s[0], 1))
@@ -233,5 +246,5 @@ def latent_factors(a: Any, rank: int, **options: Any) -> tuple[Array, Array]:
     # Zero, but with the part of the product's derivative that the factors miss where values tie.
     (left, right), v = found._factors, lax.stop_gradient(dagger(vt))
     missed = matmul(left, matmul(right, v)) - matmul(u * s[None, :], matmul(vt, v))
-    missed = jnp.where(s > 30 * epsilon(s) * s[0], missed - lax.stop_gradient(missed), 0)
+    missed = jnp.where(s > rounding_level(s) * s[0], missed - lax.stop_gradient(missed), 0)
     return u * root + safe_divide(missed, lax.stop_gradient(root)), vt.T * root

@@ -88,6 +88,17 @@ def run_sweep(
             :func:`decompose` takes as its ``method``. It runs under jit and vmap.
         chunk: Instances for each device in one step. It changes speed and memory, not results.
         progress: Whether to show a progress bar.
+
+    Returns:
+        The finished :class:`Sweep`, with a row of ``trials`` for each trial at each grid point.
+
+    >>> from tempfile import TemporaryDirectory
+    >>> def draw(key, shift=0.0):
+    ...     return {"value": shift + jax.random.uniform(key)}
+    >>> config = {"trials": 5, "grid": {"shift": [0, 10]}}
+    >>> with TemporaryDirectory() as folder:
+    ...     run_sweep(config, folder, model=draw, progress=False).trials.num_rows
+    10
     """
     from tqdm.auto import tqdm
 

@@ -100,7 +100,16 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def load_sweep(folder: str | PathLike[str]) -> Sweep:
-    """Open the folder of a finished sweep."""
+    """Open the folder of a finished sweep.
+
+    Args:
+        folder: The ``out`` of :func:`run_sweep` or of ``rvsd sweep``.
+
+    Returns:
+        A :class:`Sweep`, whose tables are read when asked for.
+
+    >>> load_sweep("results/noise").summary.to_pandas()  # doctest: +SKIP
+    """
     sweep = Sweep(Path(folder), _read_manifest(Path(folder)))
     if not (sweep.folder / SUMMARY).exists():
         raise ValueError(f"the sweep in {folder} has not finished; run it again to resume")

@@ -124,9 +124,20 @@ def rebuild_trial(
     metrics: Mapping[str, Metric] | None = None,
     methods: Mapping[str, OwnMethod] | None = None,
 ) -> Trial:
-    """Run the trial of one row of a sweep's table again: ``.instance``, ``.result``, ``.values``.
+    """Run the trial of one row of a sweep's table again.
 
-    Pass the same ``model``, ``metrics`` and ``methods`` if the sweep used your own.
+    Args:
+        row: One item of ``sweep.trials.to_pylist()``.
+        model, metrics, methods: Your own, if :func:`run_sweep` was given any.
+
+    Returns:
+        A :class:`Trial`, with the row's scalar ``values``, its ``instance`` and its ``result``.
+
+    >>> def draw(key, shift=0.0):
+    ...     return {"value": shift + jax.random.uniform(key)}
+    >>> row = {"model": "custom", "seed": 0, "trial": 3, "shift": 10.0}
+    >>> int(rebuild_trial(row, model=draw).values["value"])
+    10
     """
     if model is None and row["model"] == "custom":
         raise ValueError("this row came from your own model: pass it as model=")

@@ -77,6 +77,8 @@ def planted(
 ) -> Instance:
     """Draw B_i = N · blockdiag · M⁻¹ with Gaussian blocks, and add Gaussian noise.
 
+    ``kappa`` and both noise levels may be traced.
+
     Args:
         key: A JAX random key.
         dims: Block sizes, such as (3, 4), or (dim U_j, dim V_j) pairs.
@@ -88,7 +90,12 @@ def planted(
         subspace_noise: The relative Frobenius noise in ``domain`` and ``codomain``.
         dtype: Real or complex; JAX's default float if None.
 
-    ``kappa`` and both noise levels may be traced.
+    Returns:
+        An :class:`Instance`, with ``operators`` and ``clean`` of shape (m, dim V, dim U), or of
+        the ``ambient`` dimensions, and the true bases.
+
+    >>> planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4).operators.shape
+    (5, 5, 5)
     """
     sizes = block_sizes(dims)
     inside = tuple(len(labels) for labels in size_labels(sizes))
@@ -116,10 +123,18 @@ def smoothed(
 ) -> Instance:
     """Perturb an instance that has no unique decomposition, and keep it block diagonal.
 
-    With ``hardness="isomorphic"`` every block is a copy of one Gaussian block, so ``dims`` must
-    be equal. With ``"parallel"`` the U_j are nested in one subspace. Gaussian entries of relative
-    size ``smoothing``, which may be traced, are then added to each block or to each basis of a
-    U_j. The other arguments are those of :func:`planted`.
+    Args:
+        smoothing: The relative size of the Gaussian entries that are added to each block, or to
+            each basis of a U_j. It may be traced.
+        hardness: With "isomorphic" every block starts as a copy of one Gaussian block, so ``dims``
+            must be equal. With "parallel" the U_j start nested in one subspace.
+        key, dims, m, kappa, noise, dtype: As in :func:`planted`.
+
+    Returns:
+        An :class:`Instance`, with ``operators`` and ``clean`` of shape (m, dim V, dim U).
+
+    >>> smoothed(jax.random.key(0), (2, 2), smoothing=0.1).operators.shape
+    (5, 4, 4)
     """
     sizes = block_sizes(dims)
     check_choice("hardness", hardness, Hardness)
@@ -159,6 +174,16 @@ def cramer_rao_error(instance: Instance) -> Array:
 
     It is the error of one Gauss–Newton step from the true factors: linear in the instance's
     noise, with the covariance of the Cramér–Rao bound when that noise is white and Gaussian.
+
+    Args:
+        instance: With its ``clean`` and its noisy ``operators``, as from :func:`planted`.
+
+    Returns:
+        Shape (s,), in the measure of :func:`error_estimate`.
+
+    >>> instance = planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4)
+    >>> bool(cramer_rao_error(instance).max() < 1e-3)
+    True
     """
     return first_order_error(instance.clean, instance.operators, instance)
 

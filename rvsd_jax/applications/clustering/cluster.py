@@ -158,6 +158,10 @@ def cluster_subspaces(
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
 
+    Returns:
+        A :class:`Clustering`. For points of shape (N, n), ``labels`` has shape (N,), ``bases[j]``
+        has (n, dims[j]) and ``offsets`` has (num_clusters, n).
+
     >>> t = np.arange(1.0, 21.0)[:, None]
     >>> labels = cluster_subspaces(np.vstack([t * [1, 0, 1], t * [0, 1, 1]]), 2).labels
     >>> len(set(labels[:20].tolist())), len(set(labels.tolist()))

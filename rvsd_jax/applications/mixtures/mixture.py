@@ -219,6 +219,15 @@ def gaussian_mixture(
             well as jit and vmap.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
+
+    Returns:
+        A :class:`Mixture`. For s components in n dimensions, ``weights`` has shape (s,), ``means``
+        has (s, n) and ``covariances`` has (s, n, n).
+
+    >>> x = np.random.default_rng(0).normal(size=(1000, 2))
+    >>> x[:300] += 10
+    >>> (100 * gaussian_mixture(x, 2).weights).round().tolist()
+    [70.0, 30.0]
     """
     check_choice("model", model, Model)
     x, count = _read(samples), positive_integer("num_components", num_components)

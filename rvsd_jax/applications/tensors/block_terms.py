@@ -196,6 +196,15 @@ def block_terms(
             term, (L, M) for one with no constraint in the third mode.
         mask: As in ``cp``. Only terms (L, L, 1) allow missing entries.
         polish, key, check: As in ``cp``.
+
+    Returns:
+        A :class:`BlockTerms`. For a tensor of shape (I, J, K), each term has ``factors`` of
+        shapes (I, L) and (J, M), and a core of shape (L, M, K).
+
+    >>> first, second = np.random.default_rng(0).normal(size=(2, 3, 4))
+    >>> tensor = np.einsum("i,j,k", *first) + np.einsum("i,j,k", *second)
+    >>> [core.shape for core in block_terms(tensor, (1, 1), polish=False).cores]
+    [(1, 1, 4), (1, 1, 4)]
     """
     array, known = slices.check_tensor(tensor, mask)
     static = _check_ranks(ranks, array.shape)

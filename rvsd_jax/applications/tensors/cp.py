@@ -209,6 +209,10 @@ def cp(
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
 
+    Returns:
+        A :class:`CP`, with ``weights`` of shape (rank,) and, for each mode, a factor of shape
+        (side, rank).
+
     >>> cube = np.zeros((2, 2, 2))
     >>> cube[0, 0, 0], cube[1, 1, 1] = 2, 3
     >>> np.round(cp(cube, 2, polish=False).weights).tolist()

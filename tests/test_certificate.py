@@ -10,6 +10,7 @@ import pytest
 from scipy.linalg import block_diag, null_space, orth, svdvals
 
 import rvsd_jax as rv
+from rvsd_jax.cli import decompose as cli
 from rvsd_jax.theory import enclosure
 from tests.truth import Truth, distance, kronecker_form, noisy, normal, plant, relative, slope
 
@@ -134,21 +135,42 @@ def test_what_is_not_unique_or_not_there_is_not_certified():
     for operators, bases in cases:
         found = rv.certify(operators, bases, 1e-9)
         assert not found.applies and found.max_noise == 0 and np.isinf(found.bound).all()
-    for scale in (1e-200, 1e200):
-        found = rv.certify(scale * b, (u, v), 1e-6)
-        np.testing.assert_allclose(found.bound, rv.certify(b, (u, v), 1e-6).bound, rtol=1e-6)
     assert 0 < rv.certify(truth.operators, (u, v), 0).bound.max() < 1e-9
 
 
-def test_the_command_reports_the_certificate(rvsd):
+def test_units_and_single_precision_cost_nothing():
+    _, b, (u, v) = blurred(0, 1e-6)
+    expected = rv.certify(b, (u, v), 1e-6).bound
+    for scale in (1e-200, 1e200):
+        columns = [x * np.geomspace(scale, 1 / scale, x.shape[1]) for x in u]
+        found = rv.certify(scale * b, (columns, [x / scale for x in v]), 1e-6)
+        np.testing.assert_allclose(found.bound, expected, rtol=1e-6)
+    single = jax.tree.map(np.float32, (b, (u, v)))
+    found, widened = rv.certify(*single, 1e-6), rv.certify(*jax.tree.map(np.float64, single), 1e-6)
+    assert found.bound.dtype == found.max_noise.dtype == np.float32
+    excess = np.float64(found.bound) / widened.bound, widened.max_noise / float(found.max_noise)
+    assert np.all((np.append(*excess) > 1) & (np.append(*excess) < 1 + 1e-5))
+
+
+def test_entries_that_may_be_flushed_to_zero_are_enclosed():
+    entries = np.array([1e-36, 3e-39], np.float32)
+    ball = jax.device_get(jax.jit(lambda x: enclosure.scaled(x, float))(entries))
+    assert np.all(np.abs(ball.mid - np.float64(entries) / float(entries[0])) <= ball.radius)
+
+
+def test_the_command_reports_the_certificate(rvsd, monkeypatch):
     truth, b, _ = blurred(0, 1e-5)
     np.save("b.npy", b)
+    solve, solved = cli._decompose, []
+    monkeypatch.setattr(cli, "_decompose", lambda *args: solved.append(solve(*args)) or solved[0])
     command = "decompose", "b.npy", "--dims", "2x3,3x2,1x2", "--method", "published", "--noise"
     status, out, _ = rvsd(*command, 1e-5, "--json", "--out", "out.npz")
     found, saved = json.loads(out)["certificate"], np.load("out.npz")
     u, v = np.split(saved["u_basis"], [2, 5], 1), np.split(saved["v_basis"], [3, 5], 1)
     assert status == 0 and found["applies"] and found["bound"] == saved["certified_bound"].tolist()
     assert np.all(errors(truth, u, v) < found["bound"]) and max(found["bound"]) < 0.1
+    # Each run would compile the same decomposition again.
+    monkeypatch.setattr(cli, "_decompose", lambda *_: solved[0])
     assert "Certified at noise 1e-05" in rvsd(*command, 1e-5)[1]
     assert "exceeds --noise" in rvsd(*command, 1e-9)[1]
     assert "No certificate at noise 0.1" in rvsd(*command, 0.1)[1]
@@ -158,10 +180,7 @@ def test_the_command_reports_the_certificate(rvsd):
 def test_wrong_arguments_are_named():
     truth = plant(0, DIMS)
     b, bases = truth.operators, (truth.u, truth.v)
-    huge = (
-        np.ones((2, 3000, 3000), np.float32),
-        (np.split(np.eye(3000, dtype=np.float32), 2, 1),) * 2,
-    )
+    huge = np.ones((2, 1000, 1000)), (np.split(np.eye(1000), 2, 1),) * 2
     for arguments, message in [
         ((b, bases, -1e-3), "noise must be"),
         ((b, bases, [1e-3]), "noise must be"),

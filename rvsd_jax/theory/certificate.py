@@ -21,7 +21,7 @@ from rvsd_jax.linalg.labels import size_labels
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.shapes import Flag, Labels, Matrix, Operators, PerBlock, Scalar
 from rvsd_jax.theory.certificate_terms import Terms, certificate_terms
-from rvsd_jax.theory.enclosure import round_up
+from rvsd_jax.theory.enclosure import round_down, round_up
 from rvsd_jax.theory.separation import Group, groups, laid_out, unknowns
 
 Bases = Blocks | tuple[Subspaces, Subspaces]
@@ -107,6 +107,16 @@ class _Given(NamedTuple):
     bases: tuple[Matrix, Matrix]
     labels: tuple[Labels, Labels]
 
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the data."""
+        return jnp.result_type(self.operators, *self.bases)
+
+    @property
+    def working_dtype(self) -> np.dtype:
+        """Double precision if x64 is on: in single, the allowance for rounding hides the noise."""
+        return jax.dtypes.canonicalize_dtype(np.promote_types(self.dtype, np.float64))
+
 
 @partial(jax.jit, static_argnums=0)
 def _certificate(
@@ -127,9 +137,11 @@ def _certificate(
         load = jnp.maximum(round_up(theta / threshold), jnp.max(bound))
         return jnp.where(valid & (noise >= 0) & (noise < 1), load, jnp.inf), bound
 
-    inputs = certificate_terms(*given, layout), errors
+    inputs = certificate_terms(*given, layout, given.working_dtype), errors
     load, bound = judge(inputs, noise)
     max_noise = _largest_root(lambda x, level: judge(x, level)[0], inputs, noise.dtype)
+    real = jnp.finfo(given.dtype).dtype
+    bound, max_noise = round_up(bound.astype(real)), round_down(max_noise.astype(real))
     return Certificate(load < 1, jnp.where(load < 1, bound, jnp.inf), max_noise)
 
 
@@ -142,7 +154,7 @@ def _unchanged(side: Subspaces) -> tuple[Matrix, list[int]]:
 
 
 def _check(operators: ArrayLike, result: Bases) -> tuple[tuple[Group, ...], _Given]:
-    """The padded shapes of the blocks, and the arrays in one dtype."""
+    """The padded shapes of the blocks, and the arrays."""
     array = check_operators(operators)
     if not isinstance(result, Blocks):
         (u, dims_u), (v, dims_v) = map(_unchanged, as_pair(result, "result"))
@@ -161,17 +173,17 @@ def _check(operators: ArrayLike, result: Bases) -> tuple[tuple[Group, ...], _Giv
         sizes = tuple(zip(*counts, strict=True))
     layout = groups(sizes, count, u.shape[1], v.shape[1])
     shapes = [(x.complement, x.shape) for x in layout] + [(x.shape, x.shape) for x in layout]
-    dtype, order = jnp.result_type(array, u, v), max(unknowns(*pair) for pair in shapes)
+    given, order = _Given(array, (u, v), labels), max(unknowns(*pair) for pair in shapes)
     advice = "" if sizes else "pass dims to decompose, so that the block sizes are static"
-    require_memory(_GRAM_COPIES * order**2, dtype, "this certificate", advice)
-    return layout, _Given(array.astype(dtype), (u.astype(dtype), v.astype(dtype)), labels)
+    require_memory(_GRAM_COPIES * order**2, given.working_dtype, "this certificate", advice)
+    return layout, given
 
 
-def _level(name: str, value: Any, like: Array) -> Scalar:
+def _level(name: str, value: Any, given: _Given) -> Scalar:
     """A scalar in [0, 1). A traced one outside that range makes the certificate not apply."""
     if np.ndim(value) or jnp.iscomplexobj(value) or not (is_traced(value) or 0 <= value < 1):
         raise ValueError(f"{name} must be one number, at least 0 and below 1, not {value}")
-    return jnp.asarray(value, like.real.dtype)
+    return jnp.asarray(value, jnp.finfo(given.working_dtype).dtype)
 
 
 @entry_point
@@ -222,8 +234,8 @@ def certify(
                 f"the blocks fill {basis.shape[1]} of {basis.shape[0]} dimensions: give {name}, a "
                 "bound on the distance of their span from the true space, or 0 if it is exact"
             )
-        errors.append(_level(name, 0.0 if error is None else error, basis))
-    level = _level("noise", noise, given.operators)
+        errors.append(_level(name, 0.0 if error is None else error, given))
+    level = _level("noise", noise, given)
     return _certificate(layout, False, given, level, jnp.stack(errors))
 
 
@@ -259,5 +271,5 @@ def a_priori_bound(operators: ArrayLike, blocks: int | Bases, noise: ArrayLike) 
     layout, given = _check(operators, bases)
     if any(x.shape[0] > x.shape[1] for x in given.bases):
         raise ValueError("the blocks must fill the operators' spaces: restrict the operators first")
-    level = _level("noise", noise, given.operators)
+    level = _level("noise", noise, given)
     return _certificate(layout, True, given, level, jnp.zeros(2, level.dtype))

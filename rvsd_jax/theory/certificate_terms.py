@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from rvsd_jax.linalg.arrays import abs2, dagger, eye_like, matmul
 from rvsd_jax.linalg.factors import inverse, on_label, orthonormalize, whitening_map
@@ -81,13 +82,13 @@ def _between(left: Ball, stack: Ball, right: Ball) -> Ball:
     return product(left, product(stack, right, times), premultiply)
 
 
-def _restricted(stack: Ball, u_basis: Matrix, v_basis: Matrix) -> tuple[Ball, Ball, Ball, Scalar]:
+def _restricted(stack: Ball, u: Ball, v: Ball) -> tuple[Ball, Ball, Ball, Scalar]:
     """The stack and both bases in orthonormal coordinates of the bases' spans, and the leak."""
-    u, v, leak = exact(u_basis), exact(v_basis), jnp.zeros((), stack.radius.dtype)
-    if v_basis.shape[0] > v_basis.shape[1]:
+    leak = jnp.zeros((), stack.radius.dtype)
+    if v.mid.shape[0] > v.mid.shape[1]:
         rows = enclosure.orthonormal(v).map(dagger)
         stack, v = product(rows, stack, premultiply), product(rows, v)
-    if u_basis.shape[0] > u_basis.shape[1]:
+    if u.mid.shape[0] > u.mid.shape[1]:
         columns = enclosure.orthonormal(u)
         inside, rows = product(stack, columns, times), columns.map(dagger)
         leak = frobenius_norm(difference(stack, product(inside, rows, times)))
@@ -172,11 +173,12 @@ def certificate_terms(
     bases: tuple[Matrix, Matrix],
     labels: tuple[Labels, Labels],
     groups: tuple[Group, ...],
+    dtype: DTypeLike,
 ) -> Terms:
-    """The terms for these operators, and for the blocks that the bases of U and V give."""
+    """The terms for these operators and the blocks that the bases give, computed in ``dtype``."""
     order = np.argsort([j for group in groups for j in group.numbers])
-    whole = enclosure.scaled(to_stack(operators))
-    stack, *columns, leak = _restricted(whole, *bases)
+    whole = enclosure.scaled(to_stack(operators), dtype)
+    stack, *columns, leak = _restricted(whole, *(enclosure.scaled(x, dtype, 0) for x in bases))
     u, v = map(_Side.of, columns, labels)
 
     right, left = _scalings(stack.mid, u, v)

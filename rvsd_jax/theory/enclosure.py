@@ -9,6 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import factors, lapack
@@ -58,10 +59,13 @@ def _ball(mid: Array, radius: Array) -> Ball:
     return Ball(mid, lax.stop_gradient(round_up(radius) + _underflow(mid)))
 
 
-def scaled(a: Array) -> Ball:
-    """``a`` over its largest entry."""
-    mid = a / lax.stop_gradient(jnp.max(jnp.abs(a)))
-    return _ball(mid, gamma(1, a) * jnp.abs(mid))
+def scaled(a: Array, dtype: DTypeLike, axis: int | None = None) -> Ball:
+    """``a`` over its largest entries along the axis, in a dtype that is at least as wide."""
+    wide = a.astype(dtype)
+    largest = lax.stop_gradient(jnp.max(jnp.abs(wide), axis=axis, keepdims=True))
+    mid = wide / largest
+    flushed = 2 * float(jnp.finfo(a.dtype).tiny) / largest  # Subnormal entries may be read as 0.
+    return _ball(mid, gamma(1, mid) * jnp.abs(mid) + flushed)
 
 
 def where(condition: Array, a: Ball, b: Ball) -> Ball:

@@ -98,8 +98,14 @@ def breaking() -> None:
 
 
 def bounds() -> None:
-    columns = "trials", "applies", "violations", "below 1 at κ = 10, noise 1e-9"
-    header("The chain, κ from 1 to 30, noise from 0 to 1e-6", "noise kind", *columns)
+    columns = (
+        "trials",
+        "applies",
+        "violations",
+        "below 1 at noise 1e-7",
+        "median bound / error at 1e-9",
+    )
+    header("The chain: all κ and noise, then κ = 10", "noise kind", *columns)
     for kind, trials, extra in (
         ("gaussian", 900, 0),
         ("worst", 600, 0),
@@ -119,13 +125,16 @@ def bounds() -> None:
         applies, broken = found["applies"], found["error"] > found["bound"]
         for link in ("operator", "null_space", "projectors"):
             broken |= found[link] > found[f"{link}_bound"]
-        target = (found["kappa"] == 10) & np.isclose(found["noise"], 1e-9, 1e-3, 0)
+        high, low = (
+            (found["kappa"] == 10) & np.isclose(found["noise"], x, 1e-3, 0) for x in (1e-7, 1e-9)
+        )
         row(
             kind,
             len(applies),
             int(applies.sum()),
             int(sum(broken & applies)),
-            percent(found["bound"][target] < 1),
+            percent(found["bound"][high] < 1),
+            np.median(found["bound"][low] / found["error"][low]),
         )
 
 

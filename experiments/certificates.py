@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -14,6 +15,7 @@ import optax
 
 import rvsd_jax as rv
 from experiments.benchmark.timing import header, row
+from experiments.conditioning import tune_blocks
 from rvsd_jax.theory.models import add_noise
 
 SHAPES = (3, 3, 3), (2, 3, 4)
@@ -22,11 +24,11 @@ _BATCH = 100
 
 
 def error_and_bound(
-    truth: rv.Instance, direction: jax.Array, noise: jax.Array, method: str = "refined"
+    truth: rv.Instance, direction: jax.Array, noise: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     """Each block's distance from the truth, in U or in V, and its certified bound."""
     operators = add_noise(truth.clean, direction, noise)
-    out = rv.decompose(operators, dims=truth.dims, method=method, check=False)
+    out = rv.decompose(operators, dims=truth.dims, check=False)
     errors = [rv.match_blocks(truth, out, side=side).distances for side in "uv"]
     return jnp.maximum(*errors), rv.certify(operators, out, noise).bound
 
@@ -118,14 +120,37 @@ def adversary() -> None:
         row("gradient ascent", dims, *tally(*jax.device_get(found)))
 
 
+def fragility(operators: jax.Array, truth: rv.Instance) -> jax.Array:
+    """1 over the largest noise at which the true blocks of these operators are certified."""
+    return 1 / rv.certify(operators, truth, 0.0).max_noise
+
+
+def tuning() -> None:
+    """Tune the blocks with the subspaces fixed, then decompose and certify fresh noisy copies."""
+    levels, keys = (2e-3, 4e-3, 6e-3), jax.random.split(jax.random.key(2050), 10)
+    truths = [rv.planted(key, SHAPES[0], kappa=10) for key in keys]
+    found = [tune_blocks(fragility, truth, 100) for truth in truths]
+    columns = "median max_noise", "least gain", *(f"certified at {x:g}" for x in levels)
+    header("10 instances, 100 evaluations, 10 noisy copies of each", "blocks", *columns)
+    most = 1 / np.array([[loss for loss, _ in x] for x in found])
+    directions = jax.random.normal(jax.random.key(2051), (_BATCH, *truths[0].clean.shape))
+    trials = jax.jit(jax.vmap(error_and_bound))
+    for k, name in enumerate(("as drawn", "Adam", "random search")):
+        tuned = [replace(truth, clean=x[k][1]) for truth, x in zip(truths, found, strict=True)]
+        batch = jax.tree.map(lambda *x: np.stack(x), *tuned * 10)
+        counts = [tally(*batched(trials, batch, directions, np.full(_BATCH, x))) for x in levels]
+        shares = (f"{certified - violations}%" for _, certified, violations, _ in counts)
+        row(name, f"{np.median(most[:, k]):.1e}", np.min(most[:, k] / most[:, 0]), *shares)
+
+
 def sizes() -> None:
-    header("One plain call at κ = 10 and noise 1e-6", "blocks", "first call, s", "next, s", "bound")
+    header("A plain call at κ = 10, noise 1e-6", "blocks", "first, CPU s", "next, CPU s", "bound")
     for dims in (3, 3, 3), (8,) * 8, (10, 20, 34), (32, 32), (4, 60):
         truth = rv.planted(jax.random.key(0), dims, kappa=10, noise=1e-6)
-        out, times = jax.block_until_ready(rv.decompose(truth.operators, len(dims))), []
+        times = []
         for _ in range(2):
             start = time.process_time()
-            bound = float(rv.certify(truth.operators, out, 1e-6).bound.max())
+            bound = float(rv.certify(truth.operators, truth, 1e-6).bound.max())
             times.append(f"{time.process_time() - start:.3g}")
         row(dims, *times, f"{bound:.1e}")
         jax.clear_caches()
@@ -133,7 +158,7 @@ def sizes() -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    studies = {f.__name__: f for f in (soundness, adversary, sizes)}
+    studies = {f.__name__: f for f in (soundness, adversary, tuning, sizes)}
     for name in sys.argv[1:] or studies:
         studies[name]()
         jax.clear_caches()

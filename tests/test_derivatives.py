@@ -72,13 +72,11 @@ def test_a_margin_that_the_loss_does_not_depend_on_is_no_obstacle():
 
 
 def test_the_spectral_gap_is_the_singular_value():
-    b = plant(0, DIMS, m=4, noise=1e-2, dtype=complex).operators
+    given = b = plant(0, DIMS, m=4, noise=1e-2, dtype=complex).operators
     expected = svdvals(kronecker_form(b * 3**0.5 / np.linalg.norm(b)))[-3]
     assert rv.spectral_gap(b, 2, method="published") == pytest.approx(expected)
     b = b @ fractional_matrix_power(np.sum(b.conj().mT @ b, axis=0), -0.5)
     b = fractional_matrix_power(np.sum(b @ b.conj().mT, axis=0), -0.5) @ b
     on_d, on_e = (np.linalg.qr(x)[0] for x in np.split(kronecker_form(b), [9], axis=1))
     sines = svdvals(on_d - on_e @ on_e.conj().T @ on_d)
-    assert rv.spectral_gap(
-        plant(0, DIMS, m=4, noise=1e-2, dtype=complex).operators, 2
-    ) == pytest.approx(sines[-3])
+    assert rv.spectral_gap(given, 2) == pytest.approx(sines[-3])

@@ -39,7 +39,10 @@ def summary(args: argparse.Namespace, operators: Any, result: Decomposition) -> 
 def show(found: dict[str, Any], residual: float) -> None:
     """Print it below the table of blocks."""
     noise, most = found["noise"], found["max_noise"]
-    reach = f"noise up to {_rounded(most, np.floor)}" if most else "no noise at all"
+    if not most:
+        print("No certificate at any noise: it needs two or more distinct blocks that fit closely.")
+        return
+    reach = f"noise up to {_rounded(most, np.floor)}"
     if not found["applies"]:
         print(f"No certificate at noise {noise:g}: these blocks allow {reach}.")
         return

@@ -116,15 +116,12 @@ class _Inputs:
 
     def split(self, change: Vector) -> tuple[Any, ...]:
         """The change in each input: zeros if it is not noisy, and None if it was not given."""
-        parts = jnp.split(change, np.cumsum(self.sizes)[:-1])
-        return tuple(
-            x
-            if x is None
-            else part.reshape(x.shape)
-            if part.size
-            else jnp.zeros(x.shape, part.dtype)
-            for x, part in zip(self.units, parts, strict=True)
-        )
+
+        def shaped(part: Vector, shape: tuple[int, ...]) -> Array:
+            return part.reshape(shape) if part.size else jnp.zeros(shape, part.dtype)
+
+        parts = zip(self.units, jnp.split(change, np.cumsum(self.sizes)[:-1]), strict=True)
+        return tuple(None if x is None else shaped(part, x.shape) for x, part in parts)
 
     def unscaled(self, change: Vector) -> tuple[Any, ...]:
         """The same, in the units of the caller's arrays."""
@@ -283,7 +280,8 @@ def sensitivity_map(
     (5,)
     """
     setup, arrays = _setup((operators, domain, codomain), num_blocks, dims, method, None)
-    found, result = _map(setup, arrays, key, samples and positive_integer("samples", samples))
+    count = None if samples is None else positive_integer("samples", samples)
+    found, result = _map(setup, arrays, key, count)
     checked(result)
     return found
 

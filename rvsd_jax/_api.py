@@ -2,6 +2,8 @@
 
 from rvsd_jax.applications.block_diagonal import BlockDiagonalization, block_diagonalize
 from rvsd_jax.applications.clustering.cluster import Clustering, cluster_subspaces
+from rvsd_jax.applications.clustering.operators import ClusteringOperators, clustering_operators
+from rvsd_jax.applications.clustering.planted import PlantedSubspaces, planted_subspaces
 from rvsd_jax.applications.mixtures.mixture import Mixture, gaussian_mixture
 from rvsd_jax.applications.tensors.block_terms import BlockTerms, block_terms
 from rvsd_jax.applications.tensors.cp import CP, cp
@@ -63,6 +65,7 @@ __all__ = [
     "CUR",
     "Certificate",
     "Clustering",
+    "ClusteringOperators",
     "Decomposition",
     "DecompositionError",
     "EigenvectorBound",
@@ -79,6 +82,7 @@ __all__ = [
     "NullSpace",
     "NullSpaceBound",
     "PCA",
+    "PlantedSubspaces",
     "SVD",
     "Sensitivity",
     "SensitivityMap",
@@ -93,6 +97,7 @@ __all__ = [
     "block_terms",
     "certify",
     "cluster_subspaces",
+    "clustering_operators",
     "connect",
     "cp",
     "cramer_rao_error",
@@ -111,6 +116,7 @@ __all__ = [
     "null_space_bound",
     "pca",
     "planted",
+    "planted_subspaces",
     "principal_angles",
     "rebuild_trial",
     "refine",

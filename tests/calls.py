@@ -51,6 +51,11 @@ def certificates(b):
     return [bound(b, (truth.u, truth.v), 1e-6) for bound in (rv.certify, rv.a_priori_bound)]
 
 
+def subspace_problem(x):
+    made = rv.planted_subspaces(jax.random.key(0), (1, 2), 3, 4, smoothing=x.sum()).instance()
+    return made.domain, made.u_basis
+
+
 def components(x):
     out = rv.pca(x, 2)
     return out.loadings, out.inverse_transform(out.scores)
@@ -85,9 +90,9 @@ CALLS = {
         lambda b: rv.block_diagonalize(b, sizes=(2, 2)).transform(b), symmetric
     ),
     "cluster_subspaces": Call(
-        lambda x: rv.cluster_subspaces(x, dims=(1, 2), polish=False).bases,
-        subspaces(0, (1, 2), 4)[0],
+        lambda x: rv.cluster_subspaces(x, dims=(1, 2)).bases, subspaces(0, (1, 2), 4)[0]
     ),
+    "planted_subspaces": Call(subspace_problem, np.ones(2)),
     "cp": Call(lambda t: rv.cp(t, 2).approximation, tensor),
     "block_terms": Call(lambda t: rv.block_terms(t, (1, 1)).approximation, tensor),
     "gaussian_mixture": Call(mixture, samples, False),

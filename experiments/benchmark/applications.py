@@ -79,7 +79,7 @@ def time_clustering(name: str, tasks: list[tuple[np.ndarray, np.ndarray]]) -> No
 def main(data: Path | None) -> None:
     header("Subspace clustering, first call included", "data", "% misclassified", "s", "MB")
     for each in (20_000, 200_000):
-        x = examples.points_on_subspaces(jax.random.key(0), (4,) * 5, 30, each, 10.0, float)[0]
+        x = rv.planted_subspaces(jax.random.key(0), (4,) * 5, 30, each).points
         x = np.asarray(x) + 0.01 * np.random.default_rng(0).normal(size=x.shape)
         time_clustering(f"{len(x):,} points, 5 × 4 in R³⁰", [(x, np.arange(len(x)) // each)])
     if data:

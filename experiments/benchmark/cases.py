@@ -160,7 +160,7 @@ def low_rank(rows: int, columns: int, rank: int) -> Iterator[Case]:
 
 def clusters(dims: tuple[int, ...], n: int, each: int) -> Iterator[Case]:
     """The error is the percentage misclassified."""
-    x = np.asarray(examples.points_on_subspaces(KEY, dims, n, each, 10.0, float)[0])
+    x = np.asarray(rv.planted_subspaces(KEY, dims, n, each).points)
     x = x + 0.003 * np.random.default_rng(0).normal(size=x.shape)
     wrong = partial(percent_misclassified, true=np.arange(len(x)) // each)
     traced = partial(rv.cluster_subspaces, dims=dims, polish=False)

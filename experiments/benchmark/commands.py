@@ -9,7 +9,6 @@ import numpy as np
 import rvsd_jax as rv
 from experiments.benchmark.timing import header, row, run_python
 from experiments.problems import symmetric_blocks
-from rvsd_jax.applications import examples
 
 
 def timed(folder: str, *arguments: str) -> tuple[float, float]:
@@ -23,7 +22,7 @@ def startup() -> None:
         np.save(Path(folder, "b.npy"), rv.planted(key, (2, 3, 4), kappa=10, noise=1e-4).operators)
         np.save(Path(folder, "s.npy"), symmetric_blocks(rng, (3, 6, 9), 5, 0.01))
         np.save(Path(folder, "t.npy"), np.einsum("ir,jr,kr->ijk", *rng.normal(size=(3, 9, 3))))
-        points = examples.points_on_subspaces(key, (2, 3), 8, 200, 10.0, float)[0]
+        points = rv.planted_subspaces(key, (2, 3), 8, 200).points
         np.savetxt(
             Path(folder, "x.csv"), points + 0.01 * rng.normal(size=points.shape), delimiter=","
         )

@@ -21,7 +21,7 @@ def operators(n: int, m: int) -> jax.Array:
 
 
 def points(count: int) -> np.ndarray:
-    x = examples.points_on_subspaces(KEY, (3,) * 4, 20, count // 4, 10.0, float)[0]
+    x = rv.planted_subspaces(KEY, (3,) * 4, 20, count // 4).points
     return np.asarray(x) + 0.01 * np.random.default_rng(0).normal(size=x.shape)
 
 

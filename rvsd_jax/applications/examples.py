@@ -16,18 +16,6 @@ from rvsd_jax.text import require_known
 from rvsd_jax.theory.models import gaussians
 
 
-def points_on_subspaces(
-    key: Array, dims: tuple[int, ...], n: int, each: int, smoothing: Any, dtype: Any
-) -> tuple[Array, list[Array]]:
-    """Points, and bases of their subspaces: one common subspace, each copy of it then perturbed."""
-    shapes = [(n, max(dims))] + [(n, d) for d in dims] + [(each, d) for d in dims]
-    common, *draws = gaussians(key, shapes, dtype)
-    smoothing = jnp.asarray(smoothing, dtype)
-    bases = [orthonormal(common[:, :d] + smoothing * x) for d, x in zip(dims, draws, strict=False)]
-    points = [matmul(x, basis.T) for x, basis in zip(draws[len(dims) :], bases, strict=True)]
-    return jnp.concatenate(points), bases
-
-
 def collinear_factors(
     key: Array, shape: tuple[int, ...], rank: int, cosine: Any, dtype: Any
 ) -> list[Array]:

@@ -26,7 +26,7 @@ from rvsd_jax.backend.entry import Function
 _inside = ContextVar("inside a maskable function", default=False)
 # Fields of a result that refuse any cotangent. No function's derivative depends on them, but tied
 # to the other arguments they would receive an array of zeros.
-_MARGINS = {".floor", ".gap", ".uncertainty", ".defect", ".margins"}
+_MARGINS = {".floor", ".gap", ".uncertainty", ".defect", ".margins", ".independence"}
 
 
 def _zero(like: Array) -> Array:

@@ -82,6 +82,15 @@ def _assemble(
     )
 
 
+def search_alone(operators: np.ndarray, rng: np.random.Generator) -> Decomposition:
+    """The search's own blocks, for finite operators in double precision. Nothing is compiled."""
+    found, spans = (
+        search(operators, "equivalence", rng),
+        [np.eye(n) for n in operators.shape[:0:-1]],
+    )
+    return _assemble(operators, spans, found, status_of(found), working_dtype(operators.dtype))
+
+
 def _by_method(
     given: tuple,
     data: np.ndarray,

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from rvsd_jax.applications import examples
-from rvsd_jax.applications.clustering.algebraic import separate
+from rvsd_jax.applications.clustering.cluster import cluster_subspaces
+from rvsd_jax.applications.clustering.planted import planted_subspaces
 from rvsd_jax.applications.mixtures.mixture import gaussian_mixture
 from rvsd_jax.applications.tensors.cp import cp
 from rvsd_jax.applications.tensors.model import assemble
@@ -91,16 +92,15 @@ def clustering(
 ) -> dict[str, Array]:
     """Subspaces of R^n that are ``smoothing`` apart, with this many points on each."""
     sizes = tuple(u for u, _ in _sizes(dims, s))
-    first, second = jax.random.split(key)
-    x, bases = examples.points_on_subspaces(first, sizes, n, points, smoothing, dtype)
-    x = models.add_noise(x, models.gaussians(second, [x.shape], dtype)[0], noise)
-    labels, found, status, gap = separate(x, sizes, degree, None)
-    members = jax.nn.one_hot(labels, len(sizes), dtype=dtype).reshape(len(sizes), points, -1)
+    truth = planted_subspaces(key, sizes, n, points, smoothing=smoothing, noise=noise, dtype=dtype)
+    found = cluster_subspaces(truth.points, dims=sizes, degree=degree, polish=False, check=False)
+    assert found.decomposition is not None
+    members = jax.nn.one_hot(found.labels, len(sizes), dtype=dtype).reshape(len(sizes), points, -1)
     return {
-        "error": jnp.nan_to_num(jnp.max(match_blocks(found, bases).distances), nan=1),
+        "error": jnp.nan_to_num(jnp.max(match_blocks(found.bases, truth.bases).distances), nan=1),
         "misclassified": jnp.mean(_least_total(1 - members.mean(axis=1))),
-        "gap": gap,
-        "ok": status == 0,
+        "gap": found.decomposition.gap,
+        "ok": found.ok,
     }
 
 

@@ -4,15 +4,15 @@ Whiten the tensored points at the right rank, and points of different subspaces 
 The rank is seldom clear on real data, so there are several *views*, each with one rank.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 import scipy.sparse.linalg
 
-from rvsd_jax.applications.clustering.algebraic import derivatives, monomials
-from rvsd_jax.discovery.search import search
+from rvsd_jax.applications.clustering.operators import monomials, whitened_derivatives
+from rvsd_jax.core.result import Decomposition
 from rvsd_jax.lowrank.rank import leading_gap, widest_gap
 
 _MOST_DEGREE = 4
@@ -20,6 +20,8 @@ _MOST_RANKS = 14
 _CLEAR_GAP = 2.5
 _LARGEST_ALGEBRA = 150
 _NEIGHBOURS = 6
+
+Solve = Callable[[np.ndarray], Decomposition]
 
 
 class View(NamedTuple):
@@ -74,27 +76,30 @@ def crowded_views(x: np.ndarray, count: int) -> Iterator[View]:
             yield from (View(vectors[:, :rank]) for rank in ranks[:3])
 
 
-def _decomposed(x: np.ndarray, upper: View, lower: View, rng: np.random.Generator) -> np.ndarray:
+def _decomposed(
+    x: np.ndarray, upper: View, lower: View, solve: Solve
+) -> tuple[np.ndarray, Decomposition]:
     """Each point's block in the decomposition of the derivatives from one view to the other."""
-    found = search(derivatives(x, upper.columns, lower.columns, np), "equivalence", rng).split
-    shares = (lower.columns @ found.rows.T) ** 2 @ np.eye(found.count)[found.v_labels]
+    found = solve(whitened_derivatives(x, upper.columns, lower.columns))
+    rows = np.linalg.pinv(np.nan_to_num(np.asarray(found.v_basis, float)))
+    shares = (lower.columns @ rows.T) ** 2 @ np.eye(found.num_blocks)[np.asarray(found.v_labels)]
     # A stray point is a block of its own, but no cluster.
-    clusters = np.bincount(shares.argmax(axis=1), minlength=found.count) > 1
-    return np.unique((shares * clusters).argmax(axis=1), return_inverse=True)[1]
+    clusters = np.bincount(shares.argmax(axis=1), minlength=found.num_blocks) > 1
+    return np.unique((shares * clusters).argmax(axis=1), return_inverse=True)[1], found
 
 
 def algebraic_partitions(
-    x: np.ndarray, rng: np.random.Generator
-) -> Iterator[tuple[list[View], np.ndarray | None]]:
+    x: np.ndarray, solve: Solve
+) -> Iterator[tuple[list[View], np.ndarray | None, Decomposition | None]]:
     """By rising degree: the clear views, and the partition that the decomposition finds if any."""
     lower = None
     for points, upper in tensored_views(x):
-        labels = None
+        labels = found = None
         if upper.gap == 1 and upper.columns.shape[1] > len(x) * 2 // 3:
             return
         if lower is not None and upper.gap > 1 and upper.columns.shape[1] <= _LARGEST_ALGEBRA:
-            labels = _decomposed(points, upper, lower, rng)
-        yield [view for view in (lower, upper) if view is not None], labels
+            labels, found = _decomposed(points, upper, lower, solve)
+        yield [view for view in (lower, upper) if view is not None], labels, found
         lower = upper
 
 

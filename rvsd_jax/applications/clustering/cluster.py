@@ -1,7 +1,7 @@
 """``cluster_subspaces``."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -10,15 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from rvsd_jax.applications.clustering import algebraic
+from rvsd_jax.applications.clustering.algebraic import Recipe, nearest, separate
 from rvsd_jax.applications.clustering.flats import Flats
+from rvsd_jax.applications.clustering.operators import check_dims, check_points
 from rvsd_jax.applications.clustering.partition import partition
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core.result import Verdict, checked
+from rvsd_jax.core.options import Method, OwnMethod
+from rvsd_jax.core.pipeline import decompose
+from rvsd_jax.core.result import Decomposition, Verdict, checked
 from rvsd_jax.core.status import Status
-from rvsd_jax.linalg.arrays import abs2, generator, is_traced, matmul
-from rvsd_jax.linalg.checks import positive_integer, require_finite
+from rvsd_jax.core.unknown_count import search_alone
+from rvsd_jax.linalg.arrays import generator, is_traced, matmul
+from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.inputs import as_inexact, as_numbers, double_precision, working_dtype
 
 _MOST_CLUSTERS = 200  # Candidates come from 3,000 points at most, which is 15 for each of these.
@@ -40,15 +44,26 @@ CAUSES = {
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Clustering(Verdict):
-    """Cluster j lies near ``offsets[j]`` plus the span of ``bases[j]``."""
+    """Cluster j lies near ``offsets[j]`` plus the span of ``bases[j]``.
+
+    Attributes:
+        labels: Shape (points,). The cluster of each point.
+        bases: Orthonormal columns for each subspace.
+        offsets: Shape (s, n). The point of each subspace nearest the origin; 0 for a linear one.
+        status: An integer from :class:`Status`.
+        model: The mixture that labels new points, after a plain call that polishes.
+        start: What the answer was polished from, static: "decomposition" or "spectral".
+        decomposition: That of the points' :func:`clustering_operators`, if the answer started
+            from one, and otherwise None.
+    """
 
     labels: Array = field(repr=False)
     bases: list[Array] = field(repr=False)
-    """Orthonormal columns for each subspace."""
     offsets: Array = field(repr=False)
-    """The point of each subspace nearest the origin, which is 0 for a linear one."""
     status: Array
     model: Flats | None = field(default=None, repr=False)
+    start: str = field(default="decomposition", metadata={"static": True})
+    decomposition: Decomposition | None = field(default=None, repr=False)
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -62,10 +77,7 @@ class Clustering(Verdict):
             raise ValueError(f"points must be rows of length {self.offsets.shape[1]}")
         if self.model is not None:
             return jnp.asarray(self.model.predict(_finite(points)), jnp.int32)
-        apart = [as_inexact(points, "points") - offset[None] for offset in self.offsets]
-        pairs = zip(apart, self.bases, strict=True)
-        errors = [jnp.sum(abs2(x - matmul(matmul(x, b), b.T)), axis=1) for x, b in pairs]
-        return jnp.argmin(jnp.stack(errors), axis=0).astype(jnp.int32)
+        return nearest(as_inexact(points, "points"), self.bases, self.offsets)
 
 
 def _finite(points: Any) -> np.ndarray:
@@ -79,6 +91,7 @@ def _polished(
     count: int | None,
     dims: tuple[int, ...] | None,
     affine: bool | None,
+    method: Method | OwnMethod | None,
     key: Array | None,
 ) -> Clustering:
     x, dtype = _finite(points), working_dtype(points.dtype)
@@ -86,47 +99,35 @@ def _polished(
         raise ValueError("the points are all the same, or there is only 1 sample")
     scale = np.abs(x).max()
     x = x / scale
-    model, labels, found, clear = partition(x, count, dims, affine, generator(key))
+    rng = generator(key)
+    solve: Any = partial(search_alone, rng=rng)
+    if method is not None:
+        solve = partial(decompose, num_blocks=count, method=method, key=key, check=False)
+    model, labels, found, clear, blocks = partition(x, count, dims, affine, solve, rng)
     return Clustering(
         jax.device_put(labels.astype(np.int32)),
         [jax.device_put(subspace.basis.astype(dtype)) for subspace in found],
         jax.device_put(np.array([scale * subspace.offset for subspace in found], dtype)),
         jax.device_put(np.int32(Status.OK if clear else Status.TOO_NOISY)),
         model._replace(origin=model.origin * scale, projection=model.projection / scale),
+        "spectral" if blocks is None else "decomposition",
+        blocks,
     )
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _algebraic(
-    points: Array, dims: tuple[int, ...], affine: bool, degree: int | None, key: Array | None
-) -> Clustering:
-    n = points.shape[1]
-    if affine:
-        centre = jnp.mean(points, axis=0)
-        largest = jax.lax.stop_gradient(jnp.max(jnp.abs(points - centre[None])))
-        height = largest * jnp.sqrt(jnp.mean(abs2((points - centre[None]) / largest)) * n)
-        points = jnp.column_stack([points - centre[None], jnp.full(len(points), height)])
-    spans = tuple(dim + affine for dim in dims)
-    degree = algebraic.least_degree(spans, n + affine) if degree is None else degree
-    labels, bases, status, _ = algebraic.separate(points, spans, degree, key)
-    if not affine:
-        return Clustering(labels, bases, jnp.zeros((len(dims), n), points.dtype), status)
-    flats = [algebraic.flatten(basis, centre, height) for basis in bases]
-    return Clustering(labels, [x[0] for x in flats], jnp.stack([x[1] for x in flats]), status)
-
-
-def _unpolished(
-    points: Any, dims: tuple[int, ...], affine: bool, degree: int | None, key: Array | None
-) -> Clustering:
+def _algebraic(points: Any, recipe: Recipe, key: Array | None) -> Clustering:
     """Points on the host lose their offset there, before JAX's dtype can round them."""
-    if not affine or is_traced(points) or np.can_cast(points.dtype, working_dtype(points.dtype)):
-        return _algebraic(as_inexact(points, "points"), dims, affine, degree, key)
-    x = double_precision(points, "points")
-    origin = np.nan_to_num(x[0], posinf=0, neginf=0)
-    found = _algebraic(as_inexact(x - origin, "points"), dims, affine, degree, key)
-    shift = as_inexact(origin, "points")
-    shifts = [shift - matmul(basis, matmul(shift, basis)) for basis in found.bases]
-    return replace(found, offsets=found.offsets + jnp.stack(shifts))
+    fits = is_traced(points) or np.can_cast(points.dtype, working_dtype(points.dtype))
+    if fits or not recipe.affine:
+        found = separate(as_inexact(points, "points"), recipe, key)
+    else:
+        x = double_precision(points, "points")
+        origin = np.nan_to_num(x[0], posinf=0, neginf=0)
+        found = separate(as_inexact(x - origin, "points"), recipe, key)
+        shift = as_inexact(origin, "points")
+        shifts = [shift - matmul(basis, matmul(shift, basis)) for basis in found.bases]
+        found = found._replace(offsets=found.offsets + jnp.stack(shifts))
+    return Clustering(**found._asdict())
 
 
 @entry_point
@@ -139,6 +140,7 @@ def cluster_subspaces(
     affine: bool | None = None,
     polish: bool = True,
     degree: int | None = None,
+    method: Method | OwnMethod | None = None,
     key: Array | None = None,
     check: bool = True,
 ) -> Clustering:
@@ -149,12 +151,15 @@ def cluster_subspaces(
         num_clusters: At most 200. If None, the length of ``dims``, or else chosen from the data.
         dims: The subspaces' dimensions, in the order wanted. If None they come from the data.
         affine: Whether the subspaces miss the origin. None allows both, or means False without
-            ``polish``.
-        polish: True chooses degree and ranks from the data, adds spectral candidates and refines
-            by EM; it is a plain call, linear in the number of points. False is the decomposition
-            alone, which needs ``dims`` and works under jit, vmap and grad.
+            ``polish`` and under a transformation.
+        polish: False is the decomposition alone, which needs ``dims``. True, in a plain call,
+            chooses degree and ranks from the data, adds spectral starts and refines them by EM,
+            in time linear in the number of points. Under jit, vmap or grad it needs ``dims``, and
+            fits the decomposition's subspaces again to the points nearest to each.
         degree: Without ``polish``: 2 needs independent subspaces, and higher degrees allow more.
             None takes the least that the dimensions allow.
+        method: As in :func:`decompose`. None is "spectral", or, in a plain call that polishes,
+            the search for a count, which compiles nothing.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
 
@@ -168,16 +173,13 @@ def cluster_subspaces(
     (1, 2)
     """
     points = (as_inexact if is_traced(points) else as_numbers)(points, "points")
+    check_points(points)
     shape = points.shape
-    if len(shape) != 2 or 0 in shape or jnp.iscomplexobj(points):
-        raise ValueError(f"points must be a real matrix with a row for each, not shape {shape}")
-    dims = None if dims is None else tuple(positive_integer("dims", dim) for dim in dims)
+    dims = None if dims is None else check_dims(dims, shape[1])
     count = None if num_clusters is None else positive_integer("num_clusters", num_clusters)
     if dims is not None:
-        if count not in (None, len(dims)) or not dims or max(dims) >= shape[1]:
-            raise ValueError(
-                f"dims must give each cluster a dimension below {shape[1]}, not {dims}"
-            )
+        if count not in (None, len(dims)):
+            raise ValueError(f"num_clusters is {count}, but dims lists {len(dims)} subspaces")
         count = len(dims)
     if (count or 1) > shape[0]:
         raise ValueError(f"{shape[0]} sample(s) cannot form {count} clusters")
@@ -185,10 +187,13 @@ def cluster_subspaces(
         raise ValueError(f"there can be at most {_MOST_CLUSTERS} clusters, not {count}")
     if degree is not None and (polish or positive_integer("degree", degree) < 2):
         raise ValueError("degree must be at least 2, and applies only with polish=False")
+    if method is not None and not callable(method):
+        check_choice("method", method, Method)
     if polish and not is_traced(points, key):
-        result = _polished(points, count, dims, affine, key)
-    elif polish or dims is None:
-        raise ValueError("under jit, vmap or grad use polish=False, which needs dims")
+        result = _polished(points, count, dims, affine, method, key)
+    elif dims is None:
+        raise ValueError("give dims under jit, vmap or grad, and with polish=False")
     else:
-        result = _unpolished(points, dims, bool(affine), degree, key)
+        recipe = Recipe(dims, bool(affine), degree, method or "spectral", polish)
+        result = _algebraic(points, recipe, key)
     return checked(result, ("bases", "offsets"), CAUSES) if check else result

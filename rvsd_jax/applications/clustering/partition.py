@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from rvsd_jax.applications.clustering import subspaces
+from rvsd_jax.applications.clustering.candidates import Solve
 from rvsd_jax.applications.clustering.flats import Flats
 from rvsd_jax.applications.clustering.selection import best_model
 from rvsd_jax.applications.clustering.subspaces import Subspace
+from rvsd_jax.core.result import Decomposition
 
 _MOST_POINTS = 100_000
 _TRIES = 3
@@ -18,6 +20,7 @@ class Partition(NamedTuple):
     labels: np.ndarray
     subspaces: list[Subspace]
     clear: bool
+    decomposition: Decomposition | None
 
 
 def partition(
@@ -25,12 +28,13 @@ def partition(
     count: int | None,
     dims: tuple[int, ...] | None,
     affine: bool | None,
+    solve: Solve,
     rng: np.random.Generator,
 ) -> Partition:
     """Clusters in the order of ``dims``, or of rising dimension. Strays get the likeliest label."""
     sound = np.ones(len(x), bool)
     for _ in range(_TRIES):
-        model, cut = best_model(x if sound.all() else x[sound], count, affine, rng)
+        model, cut, blocks = best_model(x if sound.all() else x[sound], count, affine, solve, rng)
         labels, size, before = model.predict(x), len(model.centres), sound.sum()
         members = [np.flatnonzero(sound & (labels == j))[:_MOST_POINTS] for j in range(size)]
         for rows in members:
@@ -54,4 +58,4 @@ def partition(
         centres=model.centres[order], maps=model.maps[order], constants=model.constants[order]
     )
     clear = separate and not spare
-    return Partition(model, np.argsort(order)[labels], [found[j] for j in order], clear)
+    return Partition(model, np.argsort(order)[labels], [found[j] for j in order], clear, blocks)

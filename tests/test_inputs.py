@@ -56,6 +56,17 @@ def test_containers(container):
     assert rv.subspace_distance(a, np.eye(3, 2)) < 1e-6
 
 
+def test_a_table_keeps_the_digits_of_long_integers_or_is_refused():
+    small = np.array([[1, 0], [-1, 0], [0, 0]])
+    for dtype in ("int64", "Int64"):
+        found = rv.pca(frame(dtype, dtype)(small + [10**18, 0]), 1)
+        np.testing.assert_allclose(found.explained_variance, [1], rtol=1e-6)
+    with pytest.raises(ValueError, match="column 0 varies by 2 near 1.0e"):
+        rv.pca(frame(int, float)(small + [10**18, 0]), 1)
+    gaps = frame("Int64", "Int64")(small).mask(small < 0)
+    np.testing.assert_array_equal(double_precision(gaps), np.where(small < 0, np.nan, small))
+
+
 def test_lists_may_mix_containers_and_tracers():
     mixed = [scipy.sparse.csr_array(TABLE), TABLE.tolist(), np.ma.array(TABLE)]
     np.testing.assert_array_equal(double_precision(mixed), [TABLE] * 3)

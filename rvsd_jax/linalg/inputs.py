@@ -157,7 +157,25 @@ def _from_pandas(table: Any) -> np.ndarray:
     if not dtypes or not all(isinstance(x, np.dtype) and _is_numeric(x) for x in dtypes):
         return np.where(np.asarray(table.isna()), np.nan, table.to_numpy(object))
     common = np.result_type(*dtypes)
-    return table.astype(common if common.kind in "fc" else float).to_numpy()
+    if common.kind in "biu" and np.asarray(table.isna()).any():
+        common = np.dtype(float)
+    if common.kind in "fc" and any(x.kind in "iu" for x in dtypes):
+        for name, column in table.items() if table.ndim == 2 else [(table.name, table)]:
+            _require_resolved(column, name)
+    return table.astype(common).to_numpy()
+
+
+def _require_resolved(column: Any, name: Any) -> None:
+    """Refuse a column of integers if doubles would round it by 1% of its range."""
+    if column.dtype.kind not in "iu" or not column.count():
+        return
+    low, high = int(column.min()), int(column.max())
+    step = np.spacing(float(max(-low, high)))
+    if step > 1 and 0 < high - low < 100 * step:
+        raise ValueError(
+            f"column {name!r} varies by {high - low} near {high:.1e}, which a table of floats "
+            "cannot resolve; subtract its offset first"
+        )
 
 
 def _from_objects(array: np.ndarray, name: str) -> np.ndarray:

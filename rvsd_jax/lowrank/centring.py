@@ -166,7 +166,7 @@ def subtract(x: Any, terms: Array) -> tuple[Any, Mean]:
     if dense and not _would_round(x):
         return HostRows(x), add_up(terms)
     first, *others = double_precision(terms)
-    whole: np.ndarray = sum(others, first)
+    whole = np.asarray(sum(others, first))
     rest = sum(others, first - whole)
     if dense:
         return HostRows(x, whole), _split(rest, terms.dtype)

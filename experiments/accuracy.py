@@ -12,7 +12,6 @@ import rvsd_jax as rv
 from experiments.benchmark.applications import collinear_tensor
 from experiments.benchmark.baselines import sklearn_mixture
 from experiments.benchmark.timing import header, row
-from rvsd_jax.applications.examples import mixture_samples
 
 
 def percent(holds: np.ndarray) -> str:
@@ -145,7 +144,7 @@ def applications() -> None:
     for family in ("spherical", "zero_mean", "low_rank"):
         reached = []
         for seed, (n, count) in enumerate([(10, 3), (12, 4), (14, 5)] * 2 + [(20, 8)]):
-            x = np.asarray(mixture_samples(jax.random.key(seed), family, n, count, 10**5, float)[0])
+            x = np.asarray(rv.planted_mixture(seed, count, n, 10**5, model=family).samples)
             kind = "spherical" if family == "spherical" else "full"
             peer = sklearn_mixture(x, count, kind)
             found = rv.gaussian_mixture(x, count, model=family)

@@ -5,8 +5,13 @@ from rvsd_jax.applications.clustering.cluster import Clustering, cluster_subspac
 from rvsd_jax.applications.clustering.operators import ClusteringOperators, clustering_operators
 from rvsd_jax.applications.clustering.planted import PlantedSubspaces, planted_subspaces
 from rvsd_jax.applications.mixtures.mixture import Mixture, gaussian_mixture
+from rvsd_jax.applications.mixtures.moments import Components
+from rvsd_jax.applications.mixtures.operators import MixtureOperators, mixture_operators
+from rvsd_jax.applications.mixtures.planted import PlantedMixture, planted_mixture
 from rvsd_jax.applications.tensors.block_terms import BlockTerms, block_terms
 from rvsd_jax.applications.tensors.cp import CP, cp
+from rvsd_jax.applications.tensors.operators import TensorOperators, tensor_operators
+from rvsd_jax.applications.tensors.planted import PlantedTensor, planted_tensor
 from rvsd_jax.core.adjoint import AdjointOperator, adjoint_operator
 from rvsd_jax.core.blocks import Blocks
 from rvsd_jax.core.distance import (
@@ -66,6 +71,7 @@ __all__ = [
     "Certificate",
     "Clustering",
     "ClusteringOperators",
+    "Components",
     "Decomposition",
     "DecompositionError",
     "EigenvectorBound",
@@ -79,16 +85,20 @@ __all__ = [
     "Margins",
     "Matching",
     "Mixture",
+    "MixtureOperators",
     "NullSpace",
     "NullSpaceBound",
     "PCA",
+    "PlantedMixture",
     "PlantedSubspaces",
+    "PlantedTensor",
     "SVD",
     "Sensitivity",
     "SensitivityMap",
     "Split",
     "Status",
     "Sweep",
+    "TensorOperators",
     "Trial",
     "WorstPerturbation",
     "a_priori_bound",
@@ -112,11 +122,14 @@ __all__ = [
     "latent_factors",
     "load_sweep",
     "match_blocks",
+    "mixture_operators",
     "null_space",
     "null_space_bound",
     "pca",
     "planted",
+    "planted_mixture",
     "planted_subspaces",
+    "planted_tensor",
     "principal_angles",
     "rebuild_trial",
     "refine",
@@ -128,5 +141,6 @@ __all__ = [
     "squared_distance",
     "subspace_distance",
     "svd",
+    "tensor_operators",
     "worst_perturbation",
 ]

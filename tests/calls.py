@@ -66,6 +66,12 @@ def mixture(x, **options):
     return out.means, out.log_densities(x), out.predict(x)
 
 
+def planted_data(x):
+    terms = rv.planted_tensor(jax.random.key(0), (3, 3, 2), 2, smoothing=x[0])
+    mixed = rv.planted_mixture(jax.random.key(0), 2, 3, 50, smoothing=x[1])
+    return terms.instance().clean, mixed.instance().clean
+
+
 CALLS = {
     "decompose": Call(decomposed, operators),
     "large": Call(lambda b: rv.decompose(b, 2, method="spectral").u_projectors, large.operators),
@@ -95,7 +101,8 @@ CALLS = {
     "planted_subspaces": Call(subspace_problem, np.ones(2)),
     "cp": Call(lambda t: rv.cp(t, 2).approximation, tensor),
     "block_terms": Call(lambda t: rv.block_terms(t, (1, 1)).approximation, tensor),
-    "gaussian_mixture": Call(mixture, samples, False),
+    "planted_data": Call(planted_data, np.ones(2)),
+    "gaussian_mixture": Call(mixture, samples),
     "algebraic_mixture": Call(lambda x: mixture(x, model="spherical", polish=False), samples),
     "svd": Call(lambda a: rv.svd(a, 2, solver="krylov").approximation, matrix),
     "latent_factors": Call(lambda a: rv.latent_factors(a, 2), square),

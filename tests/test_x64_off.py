@@ -184,6 +184,14 @@ def test_mixtures(rng):
     assert misclassified(estimators.GaussianMixture(2).fit_predict(x), labels) == 0
 
 
+def test_the_operators_of_tensors_and_mixtures():
+    terms, mixed = rv.planted_tensor(0, (4, 4, 4), 2), rv.planted_mixture(0, 2, 2, 300)
+    made = rv.tensor_operators(large(terms.tensor), 2)
+    assert worst([made.codomain], [np.linalg.qr(terms.factors[0])[0]]) < 1e-5
+    near, far = (rv.mixture_operators(np.asarray(mixed.samples, float) + x, 2) for x in (0, 1e8))
+    assert relative(far.operators, near.operators) < 1e-4
+
+
 def test_low_rank(rng):
     a = large(normal(rng, 12, 2) @ normal(rng, 2, 4))
     values = np.linalg.svd(a, compute_uv=False)

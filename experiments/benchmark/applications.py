@@ -15,7 +15,6 @@ import rvsd_jax as rv
 from experiments.benchmark.baselines import sklearn_mixture
 from experiments.benchmark.timing import compare, comparison_header, header, peak_megabytes, row
 from experiments.problems import percent_misclassified
-from rvsd_jax.applications import examples
 
 
 def fit_error(tensor: np.ndarray, known: np.ndarray, found: Any) -> float:
@@ -46,14 +45,11 @@ def time_cp(name: str, tensor: np.ndarray, rank: int) -> None:
 
 
 def collinear_tensor(seed: int) -> np.ndarray:
-    factors = examples.collinear_factors(jax.random.key(seed), (50,) * 3, 10, 0.9, float)
-    clean = tensorly.cp_to_tensor((None, list(map(np.asarray, factors))))
-    noise = np.random.default_rng(seed).normal(size=clean.shape)
-    return clean + 1e-3 * noise * np.linalg.norm(clean) / np.linalg.norm(noise)
+    return np.asarray(rv.planted_tensor(seed, (50,) * 3, 10, cosine=0.9, noise=1e-3).tensor)
 
 
 def time_mixture(family: str, n: int, count: int) -> None:
-    x = np.asarray(examples.mixture_samples(jax.random.key(0), family, n, count, 10**5, float)[0])
+    x = np.asarray(rv.planted_mixture(0, count, n, 10**5, model=family).samples)
     kind = "spherical" if family == "spherical" else "full"
     compare(
         f"mixture, {family}, n = {n}, s = {count}",

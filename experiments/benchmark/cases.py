@@ -11,7 +11,6 @@ import tensorly
 import rvsd_jax as rv
 from experiments.benchmark import baselines
 from experiments.problems import percent_misclassified, symmetric_blocks, with_spectrum
-from rvsd_jax.applications import examples
 
 Function = Callable[[Any], Any]
 NOISE = 1e-4
@@ -206,7 +205,7 @@ def tensors(shape: tuple[int, ...], ranks: tuple[int, ...]) -> Iterator[Case]:
 
 def mixtures(n: int, count: int, samples: int) -> Iterator[Case]:
     """The error is minus the mean log-likelihood."""
-    x = np.asarray(examples.mixture_samples(KEY, "spherical", n, count, samples, float)[0])
+    x = np.asarray(rv.planted_mixture(KEY, count, n, samples).samples)
     fit = partial(rv.gaussian_mixture, num_components=count, model="spherical")
     yield Case(
         f"gaussian_mixture, {samples:,} × {n}",

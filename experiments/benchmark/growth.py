@@ -11,7 +11,6 @@ import numpy as np
 import rvsd_jax as rv
 from experiments.benchmark.timing import compiled, header, row, seconds
 from experiments.problems import symmetric_blocks, with_spectrum
-from rvsd_jax.applications import examples
 
 KEY: Any = 5
 
@@ -80,7 +79,7 @@ def main() -> None:
             "gaussian_mixture",
             "samples",
             10**5,
-            lambda count: examples.mixture_samples(KEY, "spherical", 10, 4, count, float)[0],
+            lambda count: rv.planted_mixture(KEY, 4, 10, count).samples,
             partial(rv.gaussian_mixture, num_components=4, model="spherical"),
             on_device,
             (1, 1),

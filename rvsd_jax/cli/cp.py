@@ -13,7 +13,7 @@ from rvsd_jax.core.result import checked
 
 
 def _fit(tensor: Any, known: Any, **options: Any) -> dict[str, Any]:
-    return vars(cp(tensor, mask=known, check=False, **options))
+    return vars(cp(tensor, mask=known, check=False, **options)) | {"decomposition": None}
 
 
 def run(args: argparse.Namespace) -> None:

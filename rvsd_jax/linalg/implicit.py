@@ -7,8 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.linalg.arrays import Tree, tolerance
+from rvsd_jax.linalg.arrays import Tree, add_scaled, inner, poisoned, tolerance
 from rvsd_jax.linalg.krylov import conjugate_gradients
+
+_MOST_TERMS = 10_000
 
 Solver = Callable[[Callable[[Any], Any], Any], Any]
 
@@ -38,6 +40,38 @@ def as_root(equation: Callable[[Tree], Tree], solution: Tree, solve: Solver) -> 
         lax.stop_gradient(solution),
         lambda _, x: x,
         lambda jacobian, b: self_adjoint_solve(jacobian, b, solve),
+    )
+
+
+def as_fixed_point(update: Callable[[Tree], Tree], point: Tree) -> Tree:
+    """Return a known attracting fixed point, with its derivatives in what ``update`` closes over.
+
+    They are the Neumann series of the update's Jacobian, or NaN if that does not converge.
+    """
+
+    def series(apply: Callable[[Tree], Tree], b: Tree) -> Tree:
+        goal = tolerance(jax.tree.leaves(b)[0]) ** 1.6
+
+        def add_term(state: tuple[Tree, Tree, Array]) -> tuple[Tree, Tree, Array]:
+            total, term, count = state
+            term = add_scaled(term, -1, apply(term))
+            return add_scaled(total, 1, term), term, count + 1
+
+        def converged(total: Tree, term: Tree) -> Array:
+            return inner(term, term) <= goal * inner(total, total)
+
+        total, term, _ = lax.while_loop(
+            lambda x: ~converged(*x[:2]) & jnp.isfinite(inner(x[1], x[1])) & (x[2] < _MOST_TERMS),
+            add_term,
+            (b, b, jnp.int32(0)),
+        )
+        return jax.tree.map(lambda x: poisoned(x, converged(total, term)), total)
+
+    return lax.custom_root(
+        lambda x: add_scaled(x, -1, update(x)),
+        lax.stop_gradient(point),
+        lambda _, x: x,
+        lambda jacobian, b: lax.custom_linear_solve(jacobian, b, series, series),
     )
 
 

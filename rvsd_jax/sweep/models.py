@@ -14,12 +14,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from rvsd_jax.applications import examples
 from rvsd_jax.applications.clustering.cluster import cluster_subspaces
 from rvsd_jax.applications.clustering.planted import planted_subspaces
 from rvsd_jax.applications.mixtures.mixture import gaussian_mixture
+from rvsd_jax.applications.mixtures.planted import planted_mixture
 from rvsd_jax.applications.tensors.cp import cp
-from rvsd_jax.applications.tensors.model import assemble
+from rvsd_jax.applications.tensors.planted import planted_tensor
 from rvsd_jax.core.distance import match_blocks
 from rvsd_jax.linalg.arrays import matmul
 from rvsd_jax.linalg.factors import orthonormal
@@ -118,12 +118,9 @@ def tensor(
     if not 0 < rank <= n or order < 3:
         raise ValueError("this model needs a rank from 1 to n and an order of at least 3")
     require_memory(8 * float(n) ** min(order, 64), float, "this tensor")
-    first, second = jax.random.split(key)
-    factors = examples.collinear_factors(first, (n,) * order, rank, cosine, dtype)
-    clean = assemble(factors)
-    noisy = models.add_noise(clean, models.gaussians(second, [clean.shape], dtype)[0], noise)
-    found = cp(noisy, rank, polish=polish, check=False)
-    matching = match_blocks(list(found.factors[0].T), list(factors[0].T))
+    truth = planted_tensor(key, (n,) * order, rank, cosine=cosine, noise=noise, dtype=dtype)
+    found = cp(truth.tensor, rank, polish=polish, check=False)
+    matching = match_blocks(list(found.factors[0].T), list(truth.factors[0].T))
     error = jnp.nan_to_num(jnp.max(matching.distances), nan=1)
     return {"error": error, "residual": found.residual, "ok": found.ok}
 
@@ -138,9 +135,11 @@ def mixture(
     dtype: str = "float64",
 ) -> dict[str, Array]:
     """A Gaussian mixture. The error is that of all the means and covariances, in relative terms."""
-    x, truth = examples.mixture_samples(key, family, n, s, samples, dtype)
+    truth = planted_mixture(key, s, n, samples, model=family, dtype=dtype)
     ranks = [max(1, n // s)] * s if family == "low_rank" else None
-    found = gaussian_mixture(x, s, model=family, ranks=ranks, polish=polish, check=False)
+    found = gaussian_mixture(
+        truth.samples, s, model=family, ranks=ranks, polish=polish, check=False
+    )
     a, b = (jnp.hstack([c.means, c.covariances.reshape(s, -1)]) for c in (found, truth))
     costs = jnp.sum((a[:, None] - b[None]) ** 2, axis=2) / jnp.sum(b**2)
     return {"error": jnp.sqrt(jnp.sum(_least_total(costs))), "ok": found.ok}

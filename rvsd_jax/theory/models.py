@@ -159,11 +159,16 @@ def check_levels(**levels: Any) -> None:
             raise ValueError(f"{name} must be finite and at least {least}, not {value}")
 
 
-def _check_size(m: int, dim: int, dtype: Any) -> tuple[int, Any]:
+def check_dtype(dtype: Any) -> Any:
+    """Require a dtype that LAPACK has. None stands for JAX's default float."""
     dtype = jnp.zeros((), float if dtype is None else dtype).dtype
     if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < 4:
         raise ValueError(f"dtype must be a real or complex type of 32 bits or more, not {dtype}")
-    m = positive_integer("m", m)
+    return dtype
+
+
+def _check_size(m: int, dim: int, dtype: Any) -> tuple[int, Any]:
+    m, dtype = positive_integer("m", m), check_dtype(dtype)
     require_memory(8 * (m + 2) * dim**2, dtype, "this instance")
     return m, dtype
 
@@ -194,6 +199,14 @@ def gaussians(key: Array, shapes: Sequence[tuple[int, ...]], dtype: Any) -> list
     single = jnp.complex64 if jnp.issubdtype(dtype, jnp.complexfloating) else jnp.float32
     parts = jnp.split(jax.random.normal(as_key(key), (ends[-1],), single).astype(dtype), ends[:-1])
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def perturbed_copies(common: Array, draws: Array, smoothing: ArrayLike | None) -> Array:
+    """common + smoothing · draws, scaled back to variance 1. None stands for the draws alone."""
+    if smoothing is None:
+        return draws
+    size = jnp.asarray(smoothing, draws.real.dtype)
+    return (common + size * draws) / jnp.hypot(1, size)
 
 
 def add_noise(clean: Array, direction: Array, noise: ArrayLike) -> Array:

@@ -12,6 +12,12 @@ rng = np.random.default_rng(0)
 a, b, c = normal(rng, 3, 5, 3)
 TENSOR = noisy(rng, np.einsum("ir,jr,kr->ijk", a, b, c[:, [0, 1, 1]]), 1e-3)
 SAMPLES = normal(rng, 400, 3) + 8 * np.eye(3)[np.arange(400) % 2]
+RANK_TWO = np.einsum("ir,jr,kr->ijk", a[:, :2], b[:, :2], c[:, :2]) + 1e-3 * TENSOR
+
+
+def polished_mixture(x):
+    found = rv.gaussian_mixture(x, 2, weights=1 + jnp.arange(400.0) % 2)
+    return found.means + found.covariances.sum(1) + found.log_likelihood + found.weights[0]
 
 
 @pytest.mark.parametrize(
@@ -20,8 +26,10 @@ SAMPLES = normal(rng, 400, 3) + 8 * np.eye(3)[np.arange(400) % 2]
         (lambda t: rv.block_terms(t, (1, 2)).terms[1], TENSOR),
         (lambda a: rv.cur(a, 3).approximation, normal(rng, 9, 7)),
         (lambda x: rv.gaussian_mixture(x, 2, model="spherical", polish=False).means, SAMPLES),
+        (polished_mixture, SAMPLES),
+        (lambda t: rv.cp(t, 2, method="published", polish=False).factors[1], RANK_TWO),
     ],
-    ids=["block_terms", "cur", "gaussian_mixture"],
+    ids=["block_terms", "cur", "algebraic_mixture", "polished_mixture", "algebraic_cp"],
 )
 def test_gradient_matches_finite_differences(function, x):
     both = jax.jit(jax.value_and_grad(lambda x: jnp.sum(jnp.sin(function(x)))))

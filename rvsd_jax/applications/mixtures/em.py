@@ -2,16 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from rvsd_jax.applications.mixtures.moments import Components
+from rvsd_jax.applications.mixtures.resolution import Resolution
 from rvsd_jax.applications.mixtures.sums import Samples
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import epsilon, matmul
+from rvsd_jax.linalg.factors import whitening_map
+from rvsd_jax.linalg.implicit import as_fixed_point
 
 
 class Fit(NamedTuple):
@@ -38,7 +43,7 @@ def _round_variances(components: Components) -> Array:
 
 
 def _whiteners(components: Components) -> Array:
-    return jax.vmap(lapack.inverse_cholesky)(components.covariances).mT
+    return jax.vmap(whitening_map)(components.covariances).mT
 
 
 def log_peaks(components: Components, spherical: bool, maps: Array | None = None) -> Array:
@@ -128,17 +133,21 @@ def repaired(start: Components) -> Components:
     )
 
 
+def widened(components: Components, ties: Resolution | None, share: float = 1) -> Components:
+    return components if ties is None else ties.widened(components, share)
+
+
 def iterate(
     samples: Samples,
     start: Components,
     spherical: bool,
     tol: float,
     max_steps: int,
-    widen: Callable[[Components], Components] = lambda x: x,
+    ties: Resolution | None = None,
 ) -> Fit:
     """Steps until the mean log-likelihood changes by less than ``tol``.
 
-    Each step shares out the samples among the components as ``widen`` returns them.
+    Each step shares out the samples among the components as widened to cover any ``ties``.
     """
 
     def unfinished(state: tuple[Fit, Array, Array]) -> Array:
@@ -147,7 +156,7 @@ def iterate(
 
     def step(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
         previous, _, number = state
-        fit = _step(samples, widen(previous.components), spherical)
+        fit = _step(samples, widened(previous.components, ties), spherical)
         return fit, jnp.abs(fit.score - previous.score), number + 1
 
     low, zero = jnp.full((), -jnp.inf, samples.rows.dtype), jnp.int32(0)
@@ -155,3 +164,24 @@ def iterate(
     components, score, collapsed = lax.while_loop(unfinished, step, state)[0]
     collapsed += _dependent_columns(components.covariances)
     return Fit(components, jnp.where(jnp.isnan(score), low, score), collapsed)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def as_maximizer(
+    spherical: bool, samples: Samples, ties: Resolution | None, found: Components
+) -> Components:
+    """Return the components where EM stopped, with the derivatives of its fixed point."""
+    return found
+
+
+@as_maximizer.defjvp
+@standard_promotion
+def _as_maximizer_jvp(spherical: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+    ties, found = lax.stop_gradient(primals[1:])
+
+    def fixed_point(samples: Samples) -> Components:
+        return as_fixed_point(
+            lambda x: _step(samples, widened(x, ties), spherical).components, found
+        )
+
+    return jax.jvp(fixed_point, primals[:1], tangents[:1])

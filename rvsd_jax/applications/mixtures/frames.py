@@ -44,6 +44,11 @@ class Frame(NamedTuple):
         return Frame(means, np.sqrt(np.abs(np.diagonal(covariances))))
 
     @property
+    def inverse(self) -> "Frame":
+        """In which the standard form is the original."""
+        return Frame(-self.origin / self.units, 1 / self.units)
+
+    @property
     def log_volume(self) -> Any:
         """What a log density loses on the way back."""
         if isinstance(self.units, Array):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,20 +11,31 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.applications.clustering.cluster import cluster_subspaces
-from rvsd_jax.applications.mixtures import em, frames, moments, search
+from rvsd_jax.applications.mixtures import em, frames, search
 from rvsd_jax.applications.mixtures.frames import Frame
+from rvsd_jax.applications.mixtures.inputs import (
+    check_samples,
+    is_exact,
+    model_applies,
+    read_samples,
+    require_model_applies,
+)
 from rvsd_jax.applications.mixtures.moments import Components
+from rvsd_jax.applications.mixtures.operators import MixtureOperators, reduce_samples
 from rvsd_jax.applications.mixtures.resolution import resolution
 from rvsd_jax.applications.mixtures.sums import Samples
+from rvsd_jax.applications.starts import Start, Started
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
-from rvsd_jax.core.result import Verdict, checked
+from rvsd_jax.core.options import Method, OwnMethod
+from rvsd_jax.core.pipeline import decompose
+from rvsd_jax.core.result import Decomposition, Verdict, checked
 from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg import lapack
-from rvsd_jax.linalg.arrays import eye_like, is_traced, matmul
-from rvsd_jax.linalg.checks import check_choice, positive_integer
-from rvsd_jax.linalg.inputs import as_inexact, as_numbers, working_dtype
-from rvsd_jax.linalg.limits import require_memory
+from rvsd_jax.linalg.arrays import eye_like, is_traced, matmul, select
+from rvsd_jax.linalg.checks import check_choice
+from rvsd_jax.linalg.inputs import as_inexact, working_dtype
+from rvsd_jax.linalg.no_derivative import no_derivative
 
 Model = Literal["auto", "spherical", "zero_mean", "low_rank"]
 # The zero-mean estimate holds n⁴ numbers and solves for s³ unknowns, so "auto" skips it beyond.
@@ -55,7 +66,7 @@ CAUSES = {
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Mixture(Verdict):
+class Mixture(Verdict, Started):
     """Gaussian components, from the heaviest to the lightest."""
 
     weights: Array
@@ -65,12 +76,18 @@ class Mixture(Verdict):
     log_likelihood: Array
     """The mean over the samples. Without ``polish`` it is NaN if a covariance is not positive."""
     status: Array
+    decomposition: Decomposition | None = field(default=None, repr=False)
+    """Of the :func:`mixture_operators`, before any polish; for "auto", of the model that did
+    better; for "low_rank", the clustering's. It is None if there was none, and with polish it has
+    no derivative."""
+    start_code: Array | None = field(default=None, repr=False)
+    """``start`` as a number, which is 0 for the decomposition."""
 
     @entry_point
     @maskable
     def log_densities(self, samples: Any) -> Array:
         """log(weight · density), with a row for each sample and a column for each component."""
-        x = _read(samples)
+        x = read_samples(samples)
         if x.ndim != 2 or x.shape[1] != self.means.shape[1]:
             raise ValueError(f"samples must be rows of length {self.means.shape[1]}, not {x.shape}")
         components = Components(self.weights, self.means, self.covariances)
@@ -88,12 +105,6 @@ class Mixture(Verdict):
         return jnp.argmax(self.log_densities(samples), axis=1)
 
 
-def _read(samples: Any) -> Any:
-    """Numbers on the host stay there, unrounded."""
-    on_device = isinstance(samples, Array) or is_traced(samples)
-    return (as_inexact if on_device else as_numbers)(samples, "samples")
-
-
 @jax.jit
 def _log_densities(components: Components, x: Array) -> Array:
     return em.log_densities(components)(x).T
@@ -106,64 +117,101 @@ def _from_labels(x: Array, weights: Array, labels: Array, count: int) -> Compone
     return Components(totals / jnp.sum(totals), jnp.zeros((count, x.shape[1]), x.dtype), seconds)
 
 
-def _applies(model: Model, n: int, count: int) -> bool:
-    return count > 1 and (n >= count if model == "spherical" else n >= count + 2)
-
-
-def _partial_spreads(correlation: Array) -> Array:
+def _partial_spreads(x: Array, weights: Array) -> Array:
     """Each column's spread about its regression on the others.
 
     The means of a spherical mixture span few directions, which the regression removes. So in these
     units its components are nearly spheres again, whatever units the columns came in.
     """
+    correlation = matmul(x.T * weights[None], x)
     return jnp.diagonal(lapack.inverse(correlation + 1e-3 * eye_like(correlation))) ** -0.5
 
 
-@partial(jax.jit, static_argnums=(3, 4, 5))
-def _fit(
-    x: Array,
-    weights: Array,
-    labels: tuple[Array, Array] | None,
-    count: int,
-    model: Model,
-    polish: bool,
-    key: Array | None,
-) -> Mixture:
-    n, finite = x.shape[1], jnp.all(jnp.isfinite(x)) & jnp.all(weights >= 0)
-    weights, is_round = weights / jnp.sum(weights), model == "spherical"
-    x, frame, varies = frames.standardize(x, weights, model in _CENTRED, is_round)
-    samples, covariance = Samples.of(x, weights), matmul(x.T * weights[None], x)
+class _Options(NamedTuple):
+    num_components: int
+    model: Model
+    polish: bool
 
-    starts = []
-    if model in _CENTRED and _applies("spherical", n, count):
-        units = jnp.ones(n, x.dtype) if is_round else _partial_spreads(covariance)
-        spheres = samples._replace(rows=samples.rows / units[None, None])
-        found, status = moments.spherical(spheres, covariance / jnp.outer(units, units), count, key)
-        starts.append(Frame(0 * units, units).original_components(found))
+
+class _Standardized(NamedTuple):
+    x: Array
+    weights: Array
+    frame: Frame
+    status: Array
+
+
+@partial(jax.jit, static_argnums=2)
+def _reduce(
+    x: Array, weights: Array, options: _Options
+) -> tuple[_Standardized, list[MixtureOperators]]:
+    """The standardised samples, and their operators under each model that applies."""
+    (count, model, polish), n = options, x.shape[1]
+    finite = jnp.all(jnp.isfinite(x)) & jnp.all(weights >= 0)
+    weights = weights / jnp.sum(weights)
+    x, frame, varies = frames.standardize(x, weights, model in _CENTRED, model == "spherical")
+    status = first_failure((Status.NOT_FINITE, finite), (Status.ZERO, varies))
+    data = _Standardized(x, weights, frame, status)
+
+    x, weights = lax.stop_gradient((x, weights)) if polish else (x, weights)
+    same, made = Frame(jnp.zeros(n, x.dtype), jnp.ones(n, x.dtype)), []
+    if model in _CENTRED and model_applies("spherical", n, count):
+        units = same.units if model == "spherical" else _partial_spreads(x, weights)
+        spheres = same._replace(units=units)
+        made.append(reduce_samples(x / units[None], weights, spheres, count, "spherical"))
     small = n <= _MOST_COLUMNS_FOR_CUMULANT and count <= _MOST_COMPONENTS_FOR_CUMULANT
-    if (model == "zero_mean" or (model == "auto" and small)) and _applies("zero_mean", n, count):
-        found, status = moments.zero_mean(samples, covariance, count, key, 1e-2 if polish else 1e-8)
-        starts.append(found)
-    if labels is not None:
-        starts.append(_from_labels(x, weights, labels[0], count))
-        status = labels[1]
+    wanted = model == "zero_mean" or (model == "auto" and small)
+    if wanted and model_applies("zero_mean", n, count):
+        made.append(reduce_samples(x, weights, same, count, "zero_mean", 1e-2 if polish else 1e-8))
+    return data, made
 
-    if polish:
-        ties = resolution(x, search.pool(x))
-        start = search.best_start(x, weights, starts, count, is_round, ties)
-        # On a subspace a variance of 0 is the model, and a sphere cannot narrow in one column.
-        widen = (lambda x, *_: x) if model in ("low_rank", "spherical") else ties.widened
-        found, score, _ = em.iterate(samples, start, is_round, 1e-5, 300, widen)
-        found = widen(found, _LAST_FLOOR)
-        status = first_failure((Status.NOT_CONVERGED, jnp.isfinite(score)))
+
+def _polished(
+    data: _Standardized, starts: list[Components], options: _Options
+) -> tuple[Components, Array, Array, Array]:
+    """EM's components, their status and ``Start``, and the index of the best of ``starts``."""
+    x, weights, starts = lax.stop_gradient((data.x, data.weights, starts))
+    count, is_round = options.num_components, options.model == "spherical"
+    ties = resolution(x, search.pool(x))
+    first, start, best = search.best_start(x, weights, starts, count, is_round, ties)
+    # On a subspace a variance of 0 is the model, and a sphere cannot narrow in one column.
+    floor = None if options.model in ("low_rank", "spherical") else ties
+    found, score, _ = em.iterate(Samples.of(x, weights), first, is_round, 1e-5, 300, floor)
+    found = em.as_maximizer(is_round, Samples.of(data.x, data.weights), floor, found)
+    status = first_failure((Status.NOT_CONVERGED, jnp.isfinite(score)))
+    return em.widened(found, floor, _LAST_FLOOR), status, start, best
+
+
+@partial(jax.jit, static_argnums=4)
+def _finish(
+    data: _Standardized,
+    made: list[MixtureOperators],
+    decompositions: list[Decomposition],
+    clusters: tuple[Array, Array] | None,
+    options: _Options,
+) -> Mixture:
+    """From the blocks, or from the labels and status of a clustering, to the result."""
+    starts = [x.recover(out) for x, out in zip(made, decompositions, strict=True)]
+    if clusters is not None:
+        starts.append(_from_labels(data.x, data.weights, clusters[0], options.num_components))
+    is_round, frame = options.model == "spherical", data.frame
+    start = jnp.int32(Start.DECOMPOSITION)
+    decomposition = decompositions[0] if decompositions else None
+    if options.polish:
+        found, status, start, best = _polished(data, starts, options)
+        if len(decompositions) == 2:
+            decomposition = select(best == 0, *decompositions)
+        decomposition = no_derivative("the decomposition of a polished fit", decomposition, data)
+    elif clusters is not None:
+        found, status = starts[0], clusters[1]
     else:
-        found = starts[0]
-    evaluate = em.log_densities(lax.stop_gradient(found), is_round)
-    score = lax.stop_gradient(samples).total(
+        found, status = starts[0], either_failure(made[0].status, decompositions[0].status)
+        positive = (found.weights > 0) & ((found.covariances[:, 0, 0] > 0) | (not is_round))
+        status = either_failure(status, first_failure((Status.TOO_NOISY, jnp.all(positive))))
+    evaluate = em.log_densities(found, is_round)
+    score = Samples.of(data.x, data.weights).total(
         lambda z, w: matmul(w, jax.nn.logsumexp(evaluate(z), axis=0))
     )
     order, found = jnp.argsort(-found.weights), frame.original_components(found)
-    early = first_failure((Status.NOT_FINITE, finite), (Status.ZERO, varies))
     # Squares leave the range of a dtype long before the samples do.
     variances = jnp.abs(jnp.diagonal(found.covariances, axis1=1, axis2=2))
     in_range = first_failure((Status.NOT_FINITE, jnp.all(jnp.isfinite(jnp.log(variances)))))
@@ -172,8 +220,26 @@ def _fit(
         found.means[order],
         found.covariances[order],
         score - frame.log_volume,
-        either_failure(early, either_failure(status, in_range)),
+        either_failure(data.status, either_failure(status, in_range)),
+        decomposition,
+        start,
     )
+
+
+def _fit(
+    x: Array,
+    weights: Array,
+    clusters: tuple[Array, Array] | None,
+    options: _Options,
+    method: Method | OwnMethod,
+    key: Array | None,
+) -> Mixture:
+    data, made = _reduce(x, weights, options)
+    outs = [decompose(b.operators, dims=b.dims, method=method, key=key, check=False) for b in made]
+    return _finish(data, made, outs, clusters, options)
+
+
+_compiled_fit = jax.jit(_fit, static_argnums=(3, 4))
 
 
 def _fit_narrowed(x: np.ndarray, fit: Callable[[Array], Mixture], model: Model) -> Mixture:
@@ -198,11 +264,14 @@ def gaussian_mixture(
     model: Model = "auto",
     ranks: Sequence[int] | None = None,
     weights: Any = None,
+    method: Method | OwnMethod | None = None,
     polish: bool = True,
     key: Array | None = None,
     check: bool = True,
 ) -> Mixture:
     """Fit a mixture of Gaussians from its moments, without random restarts.
+
+    Works under jit, vmap and grad. With polish, derivatives are those of EM's fixed point.
 
     Args:
         samples: Real, with a row for each sample.
@@ -213,10 +282,11 @@ def gaussian_mixture(
             result does not depend on the unit or the origin of any column.
         ranks: For "low_rank": the rank of each covariance. If None they come from the data.
         weights: The weight of each sample. Quadrature nodes and weights give exact moments.
+        method: That of :func:`decompose`, for the algebraic estimate. None is "spectral", or
+            for "low_rank" the default of :func:`cluster_subspaces`.
         polish: Whether EM follows; it frees the means, fits full covariances unless the model is
             "spherical", and also tries a start that assumes no model, and merging and splitting
-            components. Without it the estimate is the algebraic one, which works under grad as
-            well as jit and vmap.
+            components. Without it the estimate is the algebraic one.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
 
@@ -230,39 +300,30 @@ def gaussian_mixture(
     [70.0, 30.0]
     """
     check_choice("model", model, Model)
-    x, count = _read(samples), positive_integer("num_components", num_components)
-    if x.ndim != 2 or x.size == 0 or jnp.iscomplexobj(x):
-        raise ValueError(f"samples must be a real matrix with a row for each, not shape {x.shape}")
-    (rows, n), dtype = x.shape, working_dtype(x.dtype)
-    given = as_inexact(np.ones(rows, dtype) if weights is None else weights, "weights")
-    if count > search.MOST_COMPONENTS:
-        raise ValueError(f"num_components can be at most {search.MOST_COMPONENTS}, not {count}")
-    if rows < max(2, count) or given.shape != (rows,):
-        raise ValueError(
-            f"{count} component(s) need more than {rows} sample(s), each with one weight"
-        )
+    if method is not None and not callable(method):
+        check_choice("method", method, Method)
+    x, given, count = check_samples(samples, weights, num_components, model)
     if ranks is not None and model != "low_rank":
         raise ValueError('ranks applies only to the model "low_rank"')
-    if not polish and model != "low_rank" and (model == "auto" or not _applies(model, n, count)):
-        raise ValueError(
-            'without polish, name a model and ask for s ≥ 2 components: "spherical" needs n ≥ s '
-            f'and "zero_mean" needs n ≥ s + 2, but n = {n} and s = {count}'
-        )
-    moment = n**4 + count**6 if model == "zero_mean" else 0
-    require_memory(8 * (moment + count * n**2 + x.size), dtype, "this mixture")
-    labels = None
+    if not polish and model != "low_rank":
+        require_model_applies(model, x.shape[1], count)
+    labels = clusters = None
     if model == "low_rank":
         on_host = (polish or ranks is None) and not is_traced(x, key)
         options: dict[str, Any] = {"dims": ranks, "affine": False, "polish": on_host, "key": key}
-        clusters = cluster_subspaces(x, count, check=check and not polish, **options)
+        clusters = cluster_subspaces(x, count, method=method, check=check and not polish, **options)
         labels = clusters.labels, clusters.status
 
     def fit(x: Array) -> Mixture:
-        return _fit(x, given.astype(dtype), labels, count, model, polish, key)
+        run = _fit if callable(method) else _compiled_fit  # An own method runs outside our jit.
+        return run(x, given, labels, _Options(count, model, polish), method or "spectral", key)
 
-    exact = isinstance(x, Array) or np.can_cast(x.dtype, dtype)
-    if exact or is_traced(given, key):
+    if is_exact(x) or is_traced(given, key):
         result = fit(as_inexact(x, "samples"))
     else:
         result = _fit_narrowed(x, fit, model)
+    if clusters is not None:
+        code = jnp.asarray(result.start_code)
+        code = jnp.where(code == int(Start.DECOMPOSITION), int(Start[clusters.start.upper()]), code)
+        result = replace(result, decomposition=clusters.decomposition, start_code=code)
     return checked(result, ("weights", "means", "covariances"), CAUSES) if check else result

@@ -1,28 +1,85 @@
-"""Mixtures from moments: each model reduces to an s × s × s tensor for the decomposition."""
+"""Mixtures from moments: each model reduces to an s × s × s tensor, whose slices are operators.
+
+The tensor is Σ w_j a_j ⊗ a_j ⊗ a_j. The atom a_j is 1 followed by s − 1 coordinates of component
+j: of its mean in a spherical mixture, and of its covariance in one of zero mean. Every basis here
+is a smooth function of the moments, so the operators of two similar samples are similar.
+"""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Float
 
 from rvsd_jax.applications.mixtures.cumulant import covariance_span, fourth_cumulant
 from rvsd_jax.applications.mixtures.sums import Samples, third_moment
-from rvsd_jax.core.pipeline import decompose
-from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, einsum, epsilon, eye_like, matmul, row_products
-from rvsd_jax.linalg.factors import inverse, orthonormalize, whitening_map
+from rvsd_jax.linalg.factors import inverse, orient, whitening_map
+from rvsd_jax.linalg.shapes import Flag
 from rvsd_jax.lowrank.dense import dominant_basis
+
+Third = Float[Array, "s s s"]
+Atoms = Float[Array, "s s"]
+"""One in each row."""
 
 
 class Components(NamedTuple):
-    weights: Array
-    means: Array
-    covariances: Array
+    """Gaussians, with ``weights`` (s,), ``means`` (s, n) and ``covariances`` (s, n, n)."""
+
+    weights: Float[Array, " s"]
+    means: Float[Array, "s n"]
+    covariances: Float[Array, "s n n"]
 
 
-def _whitener(moment: Array) -> tuple[Array, Array]:
+class MeanCoordinates(NamedTuple):
+    """The atoms of a spherical mixture."""
+
+    axes: Float[Array, "n s-1"]
+    """An orthonormal basis of the span of the centred means."""
+    spread: Float[Array, " s"]
+    """Σ w_j σ_j² a_j."""
+
+    def of(self, components: Components) -> Float[Array, "s s-1"]:
+        return matmul(components.means, self.axes)
+
+    def components(self, weights: Array, atoms: Atoms) -> Components:
+        variances = matmul(self.spread, inverse(atoms)) / weights
+        identity = jnp.eye(len(self.axes), dtype=variances.dtype)[None]
+        means = matmul(atoms[:, 1:], self.axes.T)
+        return Components(weights, means, variances[:, None, None] * identity)
+
+
+class CovarianceCoordinates(NamedTuple):
+    """The atoms of a mixture of zero mean."""
+
+    whitener: Float[Array, "n n"]
+    """Of the samples."""
+    axes: Float[Array, "s-1 n n"]
+    """An orthonormal basis of the span of the whitened covariances, each less the identity."""
+
+    def of(self, components: Components) -> Float[Array, "s s-1"]:
+        white = einsum("ia,sij,jb->sab", self.whitener, components.covariances, self.whitener)
+        return einsum("sik,aik->sa", white - eye_like(white)[None], self.axes)
+
+    def components(self, weights: Array, atoms: Atoms) -> Components:
+        back = inverse(self.whitener)
+        white = eye_like(back)[None] + einsum("ja,aik->jik", atoms[:, 1:], self.axes)
+        means = jnp.zeros(white.shape[:2], white.dtype)
+        return Components(weights, means, einsum("ia,sij,jb->sab", back, white, back))
+
+
+class Moments(NamedTuple):
+    """What a model makes of the samples."""
+
+    third: Third
+    coordinates: MeanCoordinates | CovarianceCoordinates
+    fits: Flag
+    """Whether the lower moments have the model's form."""
+
+
+def whitener_of(moment: Array) -> tuple[Array, Flag]:
     """The triangular T with Tᵀ · moment · T = I, and whether the moment is positive definite."""
     values, identity = lapack.eigvalsh(moment), eye_like(moment)
     least = 1000 * epsilon(values) * values[-1]
@@ -30,23 +87,7 @@ def _whitener(moment: Array) -> tuple[Array, Array]:
     return whitening_map(shifted), values[0] > least
 
 
-def _atoms(third: Array, key: Array | None) -> tuple[Array, Array, Array]:
-    """From Σ w_j a_j ⊗ a_j ⊗ a_j, where a_j[0] = 1: the w_j, the a_j as rows, and the status."""
-    # Whitening by the second moment, which is the first slice, makes the terms orthogonal.
-    whitener, independent = _whitener(third[0])
-    white = einsum("ijk,ia,jb,kc->abc", third, *[whitener] * 3)
-    out = decompose(white, dims=(1,) * len(third), method="spectral", key=key, check=False)
-    atoms = matmul(inverse(whitener).T, out.v_basis)
-    atoms = atoms / atoms[:1]
-    dual = inverse(atoms)
-    weights = jnp.sum(matmul(dual, third[0]) * dual, axis=1)
-    status = jnp.where(independent, out.status, int(Status.RANK_DEFICIENT))
-    return weights / jnp.sum(weights), atoms.T, status
-
-
-def spherical(
-    samples: Samples, covariance: Array, count: int, key: Array | None
-) -> tuple[Components, Array]:
+def spherical(samples: Samples, covariance: Array, count: int) -> Moments:
     """After Hsu and Kakade, for centred samples: affinely independent means, any variances."""
     n = len(covariance)
     axes, values = dominant_basis(covariance, count - 1)
@@ -60,14 +101,9 @@ def spherical(
     first, third = samples.total(term)
     noise = einsum("i,jk->ijk", first, jnp.diag((jnp.arange(count) > 0).astype(first.dtype)))
     third = third - noise - noise.transpose(1, 0, 2) - noise.transpose(1, 2, 0)
-    weights, atoms, status = _atoms(third, key)
-    variances = matmul(first, inverse(atoms)) / weights
-    covariances = variances[:, None, None] * jnp.eye(n, dtype=variances.dtype)[None]
     # Beside the means' span the covariance must be flat, to well within the gap below that span.
     flat = values[count - 1] - values[-1] < values[count - 2] - values[count - 1]
-    valid = first_failure((Status.TOO_NOISY, flat & jnp.all((variances > 0) & (weights > 0))))
-    found = Components(weights, matmul(atoms[:, 1:], axes.T), covariances)
-    return found, either_failure(status, valid)
+    return Moments(third, MeanCoordinates(axes, first), flat)
 
 
 def _wick(f: Array, tensor: Array) -> Array:
@@ -81,13 +117,11 @@ def _wick(f: Array, tensor: Array) -> Array:
     return tensor[1:, 1:, 1:] + 2 * mixed + 8 * einsum("xyz,axbycz->abc", tensor, three)
 
 
-def zero_mean(
-    samples: Samples, covariance: Array, count: int, key: Array | None, precision: float = 1e-8
-) -> tuple[Components, Array]:
+def zero_mean(samples: Samples, covariance: Array, count: int, precision: float) -> Moments:
     """For linearly independent covariances, of any rank, given the second moment."""
-    whitener, n, k = _whitener(covariance)[0], len(covariance), count - 1
+    whitener, n, k = whitener_of(covariance)[0], len(covariance), count - 1
     fitted, residual = covariance_span(fourth_cumulant(samples, whitener), k, precision)
-    columns = orthonormalize(fitted.reshape(k, -1).T).basis
+    columns = orient(fitted.reshape(k, -1).T)
     f, roots = columns.T.reshape(k, n, n), matmul(fitted.reshape(k, -1), columns)
     traces = jnp.trace(f, axis1=1, axis2=2)
 
@@ -114,11 +148,5 @@ def zero_mean(
     unknown = matmul(
         inverse(jax.jacfwd(predicted)(zero)), samples.total(term).ravel() - predicted(zero)
     )
-    weights, atoms, status = _atoms(known.at[1:, 1:, 1:].set(unknown.reshape(k, k, k)), key)
-    back = inverse(whitener)
-    white = jnp.eye(n, dtype=f.dtype)[None] + einsum("ja,aik->jik", atoms[:, 1:], f)
-    found = Components(
-        weights, jnp.zeros((count, n), f.dtype), einsum("ia,sij,jb->sab", back, white, back)
-    )
-    fits = lax.stop_gradient(residual < 0.5) & jnp.all(weights > 0)
-    return found, either_failure(status, first_failure((Status.TOO_NOISY, fits)))
+    third = known.at[1:, 1:, 1:].set(unknown.reshape(k, k, k))
+    return Moments(third, CovarianceCoordinates(whitener, f), lax.stop_gradient(residual < 0.5))

@@ -1,5 +1,7 @@
 """Choosing where EM starts: short runs from each candidate, then splits and merges."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +12,7 @@ from rvsd_jax.applications.mixtures.frames import Frame
 from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.resolution import Resolution
 from rvsd_jax.applications.mixtures.sums import Samples
+from rvsd_jax.applications.starts import Start
 from rvsd_jax.linalg.arrays import matmul, select
 
 MOST_COMPONENTS = 200
@@ -18,6 +21,16 @@ _TRIAL_ROWS = 10_000
 _TRIAL_TOLERANCE = 1e-3
 _TRIAL_STEPS = 25
 _LLOYD_STEPS = 5
+
+
+class _Search(NamedTuple):
+    best: em.Fit
+    promising: Array
+    attempts: Array
+    winner: Array
+    """The attempt that gave the best fit."""
+    best_given: Array
+    """The same among the starts that were given."""
 
 
 def _spread_out(rows: int, size: int) -> np.ndarray:
@@ -63,15 +76,18 @@ def best_start(
     count: int,
     spherical: bool,
     ties: Resolution,
-) -> Components:
-    """The most likely components after short runs of EM on some of the rows."""
+) -> tuple[Components, Array, Array]:
+    """The most likely components after short runs of EM on some of the rows.
+
+    Also returns the ``Start`` that led to them, and the index of the best of ``starts``.
+    """
     rows, n = _spread_out(len(x), _TRIAL_ROWS), x.shape[1]
     x, weights = x[rows], weights[rows]
     # In units of its deviation alone, the few entries of a sparse column would outweigh the rest.
     units = jnp.sqrt(1 + jnp.max(ties.variances, axis=0) * (not spherical))
     plain = Frame(0 * units, units).original_components(_far_apart(x / units[None], weights, count))
-    samples, starts = Samples.of(ties.dither(x), weights), [*starts, plain]
-    stacked = jax.vmap(em.repaired)(jax.tree.map(lambda *xs: jnp.stack(xs), *starts))
+    samples = Samples.of(ties.dither(x), weights)
+    stacked = jax.vmap(em.repaired)(jax.tree.map(lambda *xs: jnp.stack(xs), *starts, plain))
     # Noise alone repays a component with about one unit of log-likelihood for each parameter.
     parameters = n + 2 if spherical else (n + 1) * (n + 2) // 2
     chance = jnp.maximum(parameters * samples.least_weight, _TRIAL_TOLERANCE)
@@ -79,9 +95,9 @@ def best_start(
     def given(number: Array) -> Components:
         return jax.tree.map(lambda x: x[number], stacked)
 
-    def attempt(state: tuple[em.Fit, Array, Array]) -> tuple[em.Fit, Array, Array]:
-        best, _, number = state
-        fresh = number < len(starts)
+    def attempt(state: _Search) -> _Search:
+        best, _, number, winner, best_given = state
+        fresh = number <= len(starts)
         start = lax.cond(
             fresh,
             lambda: given(number),
@@ -90,13 +106,18 @@ def best_start(
         found = em.iterate(samples, start, spherical, _TRIAL_TOLERANCE, _TRIAL_STEPS)
         # A component that collapses on tied values gains without bound, and says nothing.
         gained = (found.score > best.score + chance) & (found.collapsed <= best.collapsed)
-        better = jnp.where(fresh, found.score > best.score, gained)
-        return select(better, found, best), fresh | better, number + 1
+        # Runs that reach one maximum still differ by about their tolerance.
+        better = jnp.where(fresh, found.score > best.score + _TRIAL_TOLERANCE, gained)
+        winner = jnp.where(better, number, winner)
+        best_given = jnp.where(winner < len(starts), winner, best_given)
+        return _Search(select(better, found, best), fresh | better, number + 1, winner, best_given)
 
-    none = em.Fit(given(jnp.int32(0)), jnp.full((), -jnp.inf, x.dtype), jnp.int32(0))
-    best, _, _ = lax.while_loop(
-        lambda state: state[1] & (state[2] < len(starts) + 2 * (count - 1)),
+    zero = jnp.int32(0)
+    none = em.Fit(given(zero), jnp.full((), -jnp.inf, x.dtype), zero)
+    best, _, _, winner, best_given = lax.while_loop(
+        lambda state: state.promising & (state.attempts <= len(starts) + 2 * (count - 1)),
         attempt,
-        (none, jnp.asarray(True), jnp.int32(0)),
+        _Search(none, jnp.asarray(True), zero, zero, zero),
     )
-    return best.components
+    kinds = np.array([Start.DECOMPOSITION, Start.K_MEANS, Start.REARRANGED], np.int32)
+    return best.components, jnp.asarray(kinds)[jnp.sign(winner - len(starts)) + 1], best_given

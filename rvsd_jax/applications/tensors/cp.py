@@ -1,7 +1,7 @@
 """The canonical polyadic decomposition."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -10,32 +10,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rvsd_jax.applications.starts import Start, Started
 from rvsd_jax.applications.tensors import identifiability, slices
 from rvsd_jax.applications.tensors.model import (
     CPModel,
     Factors,
     assemble,
     column_norms,
-    khatri_rao,
 )
+from rvsd_jax.applications.tensors.operators import TensorOperators, reduce_tensor
 from rvsd_jax.applications.tensors.polish import LARGEST_WEIGHTS, best_fit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
+from rvsd_jax.core.options import Method, OwnMethod
 from rvsd_jax.core.pipeline import decompose
-from rvsd_jax.core.result import Verdict, checked
+from rvsd_jax.core.result import Decomposition, Verdict, checked
 from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg.arrays import (
-    cross,
     epsilon,
     inner,
     is_traced,
-    matmul,
     safe_sqrt,
 )
-from rvsd_jax.linalg.checks import positive_integer
-from rvsd_jax.linalg.factors import inverse
-from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.lowrank.dense import dominant_basis
+from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.lowrank.rank import leading_gap
 from rvsd_jax.lowrank.svd import sign_factors, svd
 
@@ -44,7 +41,7 @@ _HIGHEST_CHOSEN_RANK = 40
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class CP(Verdict, tuple[Any, ...]):
+class CP(Verdict, Started, tuple[Any, ...]):
     """A sum of weighted outer products. It is the pair ``weights, factors`` of TensorLy."""
 
     weights: Array
@@ -54,6 +51,10 @@ class CP(Verdict, tuple[Any, ...]):
     residual: Array
     """The relative error over the known entries."""
     status: Array
+    decomposition: Decomposition | None = field(default=None, repr=False)
+    """Of the :func:`tensor_operators`, before any polish. With polish it has no derivative."""
+    start_code: Array | None = field(default=None, repr=False)
+    """``start`` as a number, which is 0 for the decomposition."""
 
     def __new__(cls, weights: Array, factors: list[Array], *_: Any, **__: Any) -> "CP":
         return tuple.__new__(cls, (weights, factors))
@@ -83,41 +84,6 @@ class CP(Verdict, tuple[Any, ...]):
         return panels
 
 
-def _separate(columns: Array, shape: list[int]) -> Factors:
-    """Factors whose Khatri–Rao product is nearest to the columns."""
-    factors = []
-    for size in shape[:-1]:
-        matrices = columns.T.reshape(columns.shape[1], size, -1)
-        factors.append(jax.vmap(lambda a: dominant_basis(a, 1)[0][:, 0])(matrices).T)
-        columns = jnp.sum(factors[-1].T.conj()[:, :, None] * matrices, axis=1).T
-    return [*factors, columns]
-
-
-def algebraic_factors(
-    tensor: Array, mask: Array | None, rank: int, key: Array | None
-) -> tuple[Factors, Array, Array]:
-    """The factors, the status of their decomposition, and whether the unfoldings have the rank.
-
-    The slices are the operators. The V_j are one factor, and the U_j are dual to another.
-    """
-    groups, _ = slices.grouping(tensor.shape)
-    known = None if mask is None else slices.fold(mask, groups)
-    core, bases, weakest = slices.compress(slices.fold(tensor, groups), known, (rank,) * 3)
-    out = decompose(
-        jnp.moveaxis(core, 2, 0), dims=(1,) * rank, method="spectral", key=key, check=False
-    )
-    small = out.v_basis, inverse(out.u_basis).T
-    # Least squares for the last factor is far less noisy than the blocks are.
-    product = khatri_rao(list(small))
-    last = matmul(inverse(cross(product, product)), cross(product, core.reshape(rank**2, -1))).T
-    factors: dict[int, Array] = {}
-    for group, basis, part in zip(groups, bases, (*small, last), strict=True):
-        separated = _separate(matmul(basis, part), [tensor.shape[mode] for mode in group])
-        factors.update(zip(group, separated, strict=True))
-    full = weakest > 100 * epsilon(tensor)
-    return [factors[mode] for mode in range(tensor.ndim)], out.status, full
-
-
 def canonical(factors: Factors, symmetric: bool) -> tuple[Array, Factors]:
     """Weights and unit columns, with a fixed order and fixed signs."""
     units = [x / column_norms(x) for x in factors]
@@ -133,18 +99,23 @@ def canonical(factors: Factors, symmetric: bool) -> tuple[Array, Factors]:
     return weights[order], [x[:, order] for x in units]
 
 
-@partial(jax.jit, static_argnums=(2, 3, 4))
-def _cp(
-    tensor: Array, mask: Array | None, rank: int, symmetric: bool, polish: bool, key: Array | None
+@partial(jax.jit, static_argnums=(4, 5))
+def _finish(
+    tensor: Array,
+    mask: Array | None,
+    made: TensorOperators,
+    decomposition: Decomposition,
+    symmetric: bool,
+    polish: bool,
 ) -> CP:
+    """From the blocks to polished terms and their verdict."""
     data, norm = slices.to_unit(tensor, mask)
-    model = CPModel(data, mask)
-    factors, status, full = algebraic_factors(
-        lax.stop_gradient(data) if polish else data, mask, rank, key
-    )
-    factors = model.start_from(factors)
+    model, status = CPModel(data, mask), decomposition.status
+    factors = replace(made, operators=made.operators / norm).recover(decomposition)
+    factors, start = model.start_from(factors), jnp.int32(Start.DECOMPOSITION)
     if polish:
-        factors, trapped = best_fit(model, factors, (status != 0) | (mask is not None))
+        factors, trapped, start = best_fit(model, factors, (status != 0) | (mask is not None))
+        decomposition = no_derivative("the decomposition of a polished fit", decomposition, tensor)
     weights, units = canonical(factors, symmetric)
     error = model.squared_error([units[0] * weights[None], *units[1:]])
     free_error = model.squared_error(factors) if symmetric else error
@@ -163,10 +134,28 @@ def _cp(
     early = first_failure(
         (Status.NOT_FINITE, jnp.isfinite(norm)),
         (Status.ZERO, norm > 0),
-        (Status.RANK_DEFICIENT, full),
+        (Status.RANK_DEFICIENT, made.ok),
     )
     status = either_failure(early, status)
-    return CP(weights * norm, units, safe_sqrt(error), status)
+    return CP(weights * norm, units, safe_sqrt(error), status, decomposition, start)
+
+
+def _cp(
+    tensor: Array,
+    mask: Array | None,
+    rank: int,
+    method: Method | OwnMethod,
+    symmetric: bool,
+    polish: bool,
+    key: Array | None,
+) -> CP:
+    made = reduce_tensor(lax.stop_gradient(tensor) if polish else tensor, mask, rank)
+    spaces: dict[str, Any] = {"domain": made.domain, "codomain": made.codomain}
+    out = decompose(made.operators, dims=made.dims, **spaces, method=method, key=key, check=False)
+    return _finish(tensor, mask, made, out, symmetric, polish)
+
+
+_compiled_cp = jax.jit(_cp, static_argnums=(2, 3, 4, 5))
 
 
 def choose_rank(tensor: Array, mask: Array | None) -> int:
@@ -191,6 +180,7 @@ def cp(
     *,
     mask: Any = None,
     symmetric: bool = False,
+    method: Method | OwnMethod = "spectral",
     polish: bool = True,
     key: Array | None = None,
     check: bool = True,
@@ -205,6 +195,7 @@ def cp(
         rank: Static. If None, a plain call takes the widest gap in an unfolding's spectrum.
         mask: True where an entry is known. Under a transformation it is the way to mark gaps.
         symmetric: Whether the tensor is symmetric, so that all the factors are one.
+        method: That of :func:`decompose`, for the algebraic answer.
         polish: Whether to go on from the algebraic answer to the nearest least-squares fit.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
@@ -219,14 +210,11 @@ def cp(
     [3.0, 2.0]
     """
     array, known = slices.check_tensor(tensor, mask)
-    require_memory(8 * array.size, array.dtype, "this tensor")
-    most = slices.grouping(array.shape)[1]
-    rank = choose_rank(array, known) if rank is None else positive_integer("rank", rank)
-    if rank > most:
-        raise ValueError(
-            f"no flattening of shape {array.shape} reaches rank {rank}; the most is {most}"
-        )
+    rank = choose_rank(array, known) if rank is None else rank
+    rank = slices.check_rank(rank, array.shape)
     if symmetric and len(set(array.shape)) > 1:
         raise ValueError(f"a symmetric tensor has equal sides, not shape {array.shape}")
-    result = _cp(array, known, rank, symmetric, polish, key)
+    # A caller's own method runs outside any jit of ours.
+    run = _compiled_cp if isinstance(method, str) else _cp
+    result = run(array, known, rank, method, symmetric, polish, key)
     return checked(result, ("weights", "factors"), slices.CAUSES) if check else result

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.applications.starts import Start
 from rvsd_jax.applications.tensors.model import CPModel, Factors, column_norms, contractions
 from rvsd_jax.applications.tensors.noise import concentration, strongest_noise
 from rvsd_jax.linalg.arrays import epsilon, inner, probe, select
@@ -30,6 +31,7 @@ class _Search(NamedTuple):
     """The strongest term that the best fit leaves."""
     unsettled: Array
     attempts: Array
+    start: Array
 
 
 def _left_over(model: CPModel, point: Factors) -> Factors:
@@ -59,14 +61,15 @@ def polished(model: CPModel, start: Factors) -> Factors:
     return as_minimizer(model, levenberg_marquardt(model, start, _MAX_STEPS, _PRECISION).point)
 
 
-def best_fit(model: CPModel, start: Factors, doubtful: Array) -> tuple[Factors, Array]:
+def best_fit(model: CPModel, start: Factors, doubtful: Array) -> tuple[Factors, Array, Array]:
     """Descend; then, if the start was doubtful and the fit is poor, try exchanging each term.
 
     Data that are far from a sum of this many terms have several minima. Missing entries add more,
     which nothing in the residual tells from noise. So there a poor fit also starts again from
     pseudo-random factors, until one of them reaches the best fit so far.
 
-    Returns the best fit, and whether it is trapped: not reached again, with a term in the gaps.
+    Returns the best fit; whether it is trapped: not reached again, with a term in the gaps; and
+    the ``Start`` that gave it.
     """
     fixed, start = lax.stop_gradient((model, start))
     exchanges = min(start[0].shape[1], _MOST_EXCHANGES)
@@ -81,7 +84,7 @@ def best_fit(model: CPModel, start: Factors, doubtful: Array) -> tuple[Factors, 
         return select(number == 0, best, chosen)
 
     def attempt(state: _Search) -> _Search:
-        best, loss, left_over, _, number = state
+        best, loss, left_over, _, number, origin = state
         point = next_start(best, left_over, number)
         found = levenberg_marquardt(fixed, point, _MAX_STEPS, _PRECISION)
         bounded = inner(found.point[0], found.point[0]) < LARGEST_WEIGHTS
@@ -92,15 +95,19 @@ def best_fit(model: CPModel, start: Factors, doubtful: Array) -> tuple[Factors, 
             anywhere(doubtful & better), lambda: _left_over(fixed, best), lambda: left_over
         )
         unsettled = doubtful & _is_poor(fixed, loss, left_over) & ~again
-        return _Search(best, loss, left_over, unsettled, number + 1)
+        kind = jnp.where(number > exchanges, int(Start.RANDOM), int(Start.REARRANGED))
+        origin = jnp.where(better & (number > 0), kind, origin)
+        return _Search(best, loss, left_over, unsettled, number + 1, origin)
 
     nothing, zero = [jnp.zeros_like(x[:, :1]) for x in start], jnp.zeros((), start[0].real.dtype)
     search = lax.while_loop(
         lambda state: state.unsettled & (state.attempts <= last),
         attempt,
-        _Search(start, zero, nothing, jnp.asarray(True), jnp.int32(0)),
+        _Search(
+            start, zero, nothing, jnp.asarray(True), jnp.int32(0), jnp.int32(Start.DECOMPOSITION)
+        ),
     )
     hides = jnp.asarray(False)
     if model.mask is not None:
         hides = jnp.min(concentration(model.mask.astype(zero.dtype), search.best)) < _HIDDEN
-    return as_minimizer(model, search.best), search.unsettled & hides
+    return as_minimizer(model, search.best), search.unsettled & hides, search.start

@@ -11,7 +11,9 @@ from jax import Array, lax
 
 from rvsd_jax.core.status import Status
 from rvsd_jax.linalg.arrays import dagger, inner, is_traced, matmul
+from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.inputs import as_inexact
+from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.lowrank.svd import svd
 
 _IMPUTATIONS = 6
@@ -45,6 +47,7 @@ def check_tensor(tensor: Any, mask: Any) -> tuple[Array, Array | None]:
     array = as_inexact(tensor, "tensor", missing=True)
     if array.ndim < 3 or array.size == 0:
         raise ValueError(f"tensor must be non-empty with 3 or more axes, not shape {array.shape}")
+    require_memory(8 * array.size, array.dtype, "this tensor")
     if mask is not None and np.shape(mask) != array.shape:
         raise ValueError(f"mask has shape {np.shape(mask)}, but tensor has {array.shape}")
     if mask is not None:
@@ -86,6 +89,14 @@ def grouping(shape: tuple[int, ...]) -> tuple[Groups, int]:
 
     best = max(options, key=lambda groups: (reach(groups), sizes(groups)[0]))
     return best, reach(best)
+
+
+def check_rank(rank: Any, shape: tuple[int, ...]) -> int:
+    """Require a rank that one of the tensor's flattenings reaches."""
+    rank, most = positive_integer("rank", rank), grouping(shape)[1]
+    if rank > most:
+        raise ValueError(f"no flattening of shape {shape} reaches rank {rank}; the most is {most}")
+    return rank
 
 
 def fold(tensor: Array, groups: Groups) -> Array:
@@ -131,6 +142,7 @@ def compress(tensor: Array, mask: Array | None, ranks: tuple[int, ...]) -> Compr
         found = _compress(filled, ranks)
         return jnp.where(mask, tensor, found.expand()), found
 
-    start = jnp.where(mask, tensor, jnp.sum(tensor) / jnp.maximum(jnp.sum(mask), 1))
+    mean = jnp.sum(jnp.where(mask, tensor, 0) / jnp.maximum(jnp.sum(mask), 1))
+    start = jnp.where(mask, tensor, mean)
     core, bases, weakest = lax.scan(refill, start, length=_IMPUTATIONS)[1]
     return Compressed(core[-1], [basis[-1] for basis in bases], weakest[-1])

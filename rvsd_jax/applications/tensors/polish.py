@@ -1,5 +1,6 @@
 """From algebraic factors to a least-squares fit, with the derivatives of a minimiser."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,7 @@ from jax import Array, lax
 from rvsd_jax.applications.starts import Start
 from rvsd_jax.applications.tensors.model import CPModel, Factors, column_norms, contractions
 from rvsd_jax.applications.tensors.noise import concentration, strongest_noise
+from rvsd_jax.applications.tensors.ridge import ridge_fit
 from rvsd_jax.linalg.arrays import epsilon, inner, probe, select
 from rvsd_jax.linalg.batching import anywhere
 from rvsd_jax.linalg.minimize import as_minimizer, levenberg_marquardt
@@ -22,6 +24,9 @@ _HIDDEN = 1 / 4
 """A term hides in the gaps if the known entries hold less than this of their fair share of it."""
 _SAME_LOSS = 1e-3
 """Fits whose losses agree to this share count as one minimum."""
+_SCARCE = 4
+"""With fewer known entries than this for each parameter, local minima are the rule."""
+_REPEATS_IF_SCARCE = 3
 
 
 class _Search(NamedTuple):
@@ -32,6 +37,8 @@ class _Search(NamedTuple):
     unsettled: Array
     attempts: Array
     start: Array
+    repeats: Array
+    """How many fresh starts have reached the best fit again."""
 
 
 def _left_over(model: CPModel, point: Factors) -> Factors:
@@ -66,48 +73,54 @@ def best_fit(model: CPModel, start: Factors, doubtful: Array) -> tuple[Factors, 
 
     Data that are far from a sum of this many terms have several minima. Missing entries add more,
     which nothing in the residual tells from noise. So there a poor fit also starts again from
-    pseudo-random factors, until one of them reaches the best fit so far.
+    ridge fits of pseudo-random factors, until they reach the best fit so far.
 
-    Returns the best fit; whether it is trapped: not reached again, with a term in the gaps; and
-    the ``Start`` that gave it.
+    Returns the best fit; whether it is trapped: not reached again, with scarce data or a term in
+    the gaps; and the ``Start`` that gave it.
     """
     fixed, start = lax.stop_gradient((model, start))
     exchanges = min(start[0].shape[1], _MOST_EXCHANGES)
     last = exchanges + (0 if model.mask is None else _FRESH_STARTS)
+    scarce = model.mask is not None and jnp.sum(model.mask) < _SCARCE * model.parameters(start)
 
     def next_start(best: Factors, left_over: Factors, number: Array) -> Factors:
         chosen = [x.at[:, number - 1].set(y[:, 0]) for x, y in zip(best, left_over, strict=True)]
         if model.mask is not None:
             draws = [probe((_FRESH_STARTS, *x.shape), x.dtype, 20 + n) for n, x in enumerate(best)]
             fresh = [x[number % _FRESH_STARTS] / x[0].size ** 0.5 for x in draws]
+            fresh = lax.cond(anywhere(number > exchanges), partial(ridge_fit, fixed), list, fresh)
             chosen = select(number > exchanges, fixed.start_from(fresh), chosen)
         return select(number == 0, best, chosen)
 
     def attempt(state: _Search) -> _Search:
-        best, loss, left_over, _, number, origin = state
+        best, loss, left_over, _, number, origin, repeats = state
         point = next_start(best, left_over, number)
         found = levenberg_marquardt(fixed, point, _MAX_STEPS, _PRECISION)
         bounded = inner(found.point[0], found.point[0]) < LARGEST_WEIGHTS
         better = (number == 0) | (bounded & (found.loss < loss * (1 - 1e-6)))
         again = (number > exchanges) & (jnp.abs(found.loss - loss) < _SAME_LOSS * loss)
+        repeats = jnp.where(again, repeats + 1, jnp.where(better, 0, repeats))
         best, loss = select(better, (found.point, found.loss), (best, loss))
         left_over = lax.cond(
             anywhere(doubtful & better), lambda: _left_over(fixed, best), lambda: left_over
         )
-        unsettled = doubtful & _is_poor(fixed, loss, left_over) & ~again
+        confirmed = repeats >= jnp.where(scarce, _REPEATS_IF_SCARCE, 1)
+        unsettled = doubtful & _is_poor(fixed, loss, left_over) & ~confirmed
         kind = jnp.where(number > exchanges, int(Start.RANDOM), int(Start.REARRANGED))
         origin = jnp.where(better & (number > 0), kind, origin)
-        return _Search(best, loss, left_over, unsettled, number + 1, origin)
+        return _Search(best, loss, left_over, unsettled, number + 1, origin, repeats)
 
     nothing, zero = [jnp.zeros_like(x[:, :1]) for x in start], jnp.zeros((), start[0].real.dtype)
+    none = jnp.int32(0)
     search = lax.while_loop(
         lambda state: state.unsettled & (state.attempts <= last),
         attempt,
         _Search(
-            start, zero, nothing, jnp.asarray(True), jnp.int32(0), jnp.int32(Start.DECOMPOSITION)
+            start, zero, nothing, jnp.asarray(True), none, jnp.int32(Start.DECOMPOSITION), none
         ),
     )
     hides = jnp.asarray(False)
     if model.mask is not None:
         hides = jnp.min(concentration(model.mask.astype(zero.dtype), search.best)) < _HIDDEN
-    return as_minimizer(model, search.best), search.unsettled & hides, search.start
+    trapped = search.unsettled & (search.repeats == 0) & (hides | scarce)
+    return as_minimizer(model, search.best), trapped, search.start

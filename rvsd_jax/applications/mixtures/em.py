@@ -133,8 +133,15 @@ def repaired(start: Components) -> Components:
     )
 
 
-def widened(components: Components, ties: Resolution | None, share: float = 1) -> Components:
-    return components if ties is None else ties.widened(components, share)
+def widened(components: Components, ties: Resolution | None) -> Components:
+    return components if ties is None else ties.widened(components)
+
+
+def reported(components: Components, ties: Resolution | None, share: float) -> Components:
+    """The final components, with this share of the floor where it still decides labels."""
+    if ties is None:
+        return components
+    return ties.contested(components, 2 * _ridge(components.means)).widened(components, share)
 
 
 def iterate(

@@ -178,7 +178,7 @@ def _polished(
     found, score, _ = em.iterate(Samples.of(x, weights), first, is_round, 1e-5, 300, floor)
     found = em.as_maximizer(is_round, Samples.of(data.x, data.weights), floor, found)
     status = first_failure((Status.NOT_CONVERGED, jnp.isfinite(score)))
-    return em.widened(found, floor, _LAST_FLOOR), status, start, best
+    return em.reported(found, floor, _LAST_FLOOR), status, start, best
 
 
 @partial(jax.jit, static_argnums=4)

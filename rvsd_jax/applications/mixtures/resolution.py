@@ -21,6 +21,7 @@ _ATOMS = 2  # A floor and a ceiling, as of a sensor that saturates.
 # t⁻ᵏ. A jump rarer than this, and larger than a step of rounding makes, leads to another cluster.
 _RARE = 1e-3
 _LEAST_JUMP = 4
+_REACH = 3  # In deviations.
 
 
 class Resolution(NamedTuple):
@@ -51,6 +52,18 @@ class Resolution(NamedTuple):
         floor = share * jnp.minimum(jnp.maximum(own, self.rounding[None]), 1)
         lacking = jax.vmap(jnp.diag)(jnp.maximum(floor - variances, 0))
         return Components(weights, means, covariances + lacking)
+
+    def contested(self, components: Components, least_variance: float) -> "Resolution":
+        """Without the atoms that only one component reaches, if it has a spread of its own there.
+
+        Once the samples are shared out, such a component takes nothing from another by being as
+        narrow as its samples are.
+        """
+        variances = jnp.diagonal(components.covariances, axis1=1, axis2=2)[:, None]
+        reaches = (components.means[:, None] - self.atoms[None]) ** 2 <= _REACH**2 * variances
+        collapsed = jnp.any(reaches & (variances <= least_variance), axis=0)
+        shared = jnp.sum(reaches, axis=0) > 1
+        return self._replace(variances=jnp.where(shared | collapsed, self.variances, 0))
 
 
 def _by_chance(count: Array, like: Array) -> Array:

@@ -2,16 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long coverage lint docs bench
+.PHONY: demo test coverage lint docs bench
 
 demo: $(VENV)/installed
 	$(BIN)/rvsd sweep configs/noise.toml --out results/noise
 
 test: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
-
-test-long: $(VENV)/installed
-	$(BIN)/python -m pytest -n 2 --dist worksteal tests/long rvsd_jax
 
 coverage: $(VENV)/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal --cov --cov-report=term-missing:skip-covered

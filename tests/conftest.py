@@ -3,8 +3,11 @@ import tempfile
 from pathlib import Path
 
 import jax
+import psutil
 import pytest
 from hypothesis import settings
+
+from rvsd_jax.backend.code_cache import map_usage
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
@@ -13,7 +16,11 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 # Compiling is most of the suite's time. Set XLA_FLAGS to "" to test fully optimised code.
 QUICK_COMPILE = "--xla_backend_optimization_level=0"
 if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it does not know.
-    QUICK_COMPILE += " --xla_cpu_use_fusion_emitters=false"
+    QUICK_COMPILE += (
+        " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+        " --xla_llvm_disable_expensive_passes=true --xla_llvm_enable_alias_scope_metadata=false"
+        " --xla_llvm_enable_noalias_metadata=false --xla_llvm_enable_invariant_load_metadata=false"
+    )
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -31,9 +38,10 @@ def private_cache():
 
 @pytest.fixture(scope="module", autouse=True)
 def release_compiled_code():
-    """Each executable holds memory maps, and a process may have only so many."""
+    """Files share traces and compiled code, until these hold too many maps or too much memory."""
     yield
-    jax.clear_caches()
+    if map_usage() > 1 / 2 or psutil.Process().memory_info().rss > 3 * 2**30:
+        jax.clear_caches()
 
 
 @pytest.fixture(scope="session")

@@ -72,6 +72,7 @@ def test_a_second_process_reuses_the_cache_and_survives_damage(tmp_path):
     np.save(tmp_path / "a.npy", TRUTH.operators)
     command = [sys.executable, "-m", "rvsd_jax", "decompose", tmp_path / "a.npy", "-s", "2"]
     environment, outputs = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, []
+    environment.pop("JAX_COMPILATION_CACHE_DIR", None)
     for damage in (False, True, False):
         outputs.append(subprocess.check_output([*command, "--method", "spectral"], env=environment))
         (program,) = tmp_path.glob("rvsd-jax/*.stablehlo")

@@ -3,7 +3,6 @@
 import socket
 import tomllib
 
-import jax
 import numpy as np
 import pytest
 
@@ -19,7 +18,6 @@ PLANTED = {"trials": 6, "grid": {"dims": "1,2", "noise": [1e-9, 1e-5], "method":
 def test_a_shipped_config_runs_and_draws_its_figures(path, tmp_path):
     config = tomllib.loads(path.read_text()) | {"trials": 2}
     table = rv.run_sweep(config, tmp_path, progress=False).trials
-    jax.clear_caches()
     assert set(table["trial"].to_pylist()) == {0, 1}
     error = table["error"].to_numpy()
     assert np.isfinite(error).all()

@@ -1,6 +1,6 @@
 """The public names."""
 
-from rvsd_jax.applications.block_diagonal import BlockDiagonalization, block_diagonalize
+from rvsd_jax.applications.block_diagonal import block_diagonalize
 from rvsd_jax.applications.clustering.cluster import Clustering, cluster_subspaces
 from rvsd_jax.applications.clustering.operators import ClusteringOperators, clustering_operators
 from rvsd_jax.applications.clustering.planted import PlantedSubspaces, planted_subspaces
@@ -8,6 +8,8 @@ from rvsd_jax.applications.mixtures.mixture import Mixture, gaussian_mixture
 from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.operators import MixtureOperators, mixture_operators
 from rvsd_jax.applications.mixtures.planted import PlantedMixture, planted_mixture
+from rvsd_jax.applications.sectors.algebra import MatrixAlgebra
+from rvsd_jax.applications.sectors.result import BlockDiagonalization
 from rvsd_jax.applications.tensors.block_terms import BlockTerms, block_terms
 from rvsd_jax.applications.tensors.cp import CP, cp
 from rvsd_jax.applications.tensors.operators import TensorOperators, tensor_operators
@@ -84,6 +86,7 @@ __all__ = [
     "Link",
     "Margins",
     "Matching",
+    "MatrixAlgebra",
     "Mixture",
     "MixtureOperators",
     "NullSpace",

@@ -71,3 +71,18 @@ def test_the_noise_of_the_whole_stack_serves_as_tol(kind):
     b = noisy(rng, clean, 1e-4)
     assert sizes(b, kind, tol=1e-4) == (2, 3, 4)
     assert len(search(b, kind, tol=1e-6).sizes) == 1
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_chain_is_not_cut_at_its_weakest_bond(kind):
+    rng = np.random.default_rng(1)
+    chain = np.triu(np.tril(normal(rng, 5, 11, 11), 1), -1)
+    assert len(search(hidden(rng, kind, [chain])[0], kind).sizes) == 1
+
+
+@pytest.mark.parametrize("kind", KINDS[:2])
+@pytest.mark.parametrize("noise", [1e-6, 0.03])
+def test_a_dead_channel_hides_no_noisy_block(kind, noise):
+    rng = np.random.default_rng(0)
+    b = hidden(rng, "orthogonal", gaussian(rng, (9, 12)), noise)[0]
+    assert sizes(np.pad(b + b.mT, ((0, 0), (1, 0), (1, 0))), kind) == (1, 9, 12)

@@ -1,7 +1,7 @@
 """Simultaneous block diagonalisation of square matrices."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -9,116 +9,27 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
-from jax import Array, lax
+from jax import Array
 
-from rvsd_jax.applications.joint.fit import Kind, fit_blocks, off_block_share
+from rvsd_jax.applications.joint.fit import Kind, fit_blocks
+from rvsd_jax.applications.sectors.gathering import gather, order_of
+from rvsd_jax.applications.sectors.quantum_numbers import Observables, label_blocks
+from rvsd_jax.applications.sectors.result import BlockDiagonalization
+from rvsd_jax.applications.sectors.sparse_basis import SparseBasis
 from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.options import check_tol
-from rvsd_jax.core.result import DecompositionError, Verdict, checked
+from rvsd_jax.core.result import DecompositionError, checked
+from rvsd_jax.core.status import Status
 from rvsd_jax.core.unknown_count import doubt_of, status_of
-from rvsd_jax.discovery.findings import Findings, Level
-from rvsd_jax.discovery.matrix_set import MatrixSet
-from rvsd_jax.discovery.split import spans
+from rvsd_jax.discovery.matrix_set import WORKING_COPIES, MatrixSet
+from rvsd_jax.discovery.sparse import SparseFindings, is_worth_keeping_sparse, search_sparse
 from rvsd_jax.discovery.square import search_square
-from rvsd_jax.linalg.arrays import (
-    dagger,
-    generator,
-    is_traced,
-    matmul,
-)
+from rvsd_jax.linalg.arrays import generator, is_traced
 from rvsd_jax.linalg.checks import check_choice, positive_integer
-from rvsd_jax.linalg.factors import inverse
-from rvsd_jax.linalg.inputs import (
-    as_inexact,
-    as_numbers,
-    double_precision,
-    is_sparse,
-    working_dtype,
-)
+from rvsd_jax.linalg.inputs import as_inexact, rounded
 from rvsd_jax.linalg.limits import require_memory
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class BlockDiagonalization(Verdict):
-    """A basis in which every matrix is block diagonal: see :meth:`transform`."""
-
-    basis: Array = field(repr=False)
-    """Columns grouped by block."""
-    labels: Array = field(repr=False)
-    """The block number of each column."""
-    classes: Array
-    """The class of each block. Blocks of one class are equal, and only their sum is unique."""
-    residual: Array
-    """The share of each transformed matrix that lies off the blocks, as a root mean square."""
-    status: Array
-    """An integer from :class:`Status`."""
-    sizes: tuple[int, ...] = field(metadata={"static": True})
-    kind: Kind = field(metadata={"static": True})
-    levels: tuple[Level, ...] | None = field(default=None, repr=False)
-    """If the sizes were searched for, the nested answers that the data support, coarsest first."""
-    next_residual: float | None = field(default=None, repr=False)
-    """If the sizes were searched for, the share of a block that the best further split left off."""
-
-    @entry_point
-    @maskable
-    def transform(self, matrices: Any) -> Array:
-        """basis⁻¹ · B · basis for a similarity, or basisᴴ · B · basis for the other kinds."""
-        rows = inverse(self.basis) if self.kind == "similarity" else dagger(self.basis)
-        array = as_inexact(matrices, "matrices")
-        if is_traced(array):  # A failure's NaN gradient goes back only through the basis.
-            array = jnp.where(jnp.isfinite(rows).all(), array, lax.stop_gradient(array))
-        return matmul(rows, matmul(array, self.basis))
-
-
-def _check_shape(shapes: set[tuple[int, ...]]) -> int:
-    shape = min(shapes, default=())
-    if len(shapes) != 1 or len(shape) != 2 or shape[0] != shape[1] or shape[0] == 0:
-        raise ValueError(f"matrices must be square and of one size, not {sorted(shapes)}")
-    return shape[0]
-
-
-def _gather(matrices: Any) -> tuple[MatrixSet, np.dtype]:
-    """The matrices in double precision, and the dtype of the result."""
-    if is_sparse(matrices) and not scipy.sparse.issparse(matrices):
-        matrices = as_numbers(matrices, "matrices")
-    alone = scipy.sparse.issparse(matrices) or getattr(matrices, "ndim", 0) == 2
-    items: Any = [matrices] if alone else matrices
-    whole = isinstance(items, np.ndarray | Array)
-    n = _check_shape({items.shape[1:]} if whole and len(items) else set(map(np.shape, items)))
-    require_memory(12 * n**2, float, f"a basis of size {n}")
-    if not whole and any(map(scipy.sparse.issparse, items)):
-        entries = [
-            scipy.sparse.coo_array(
-                x if scipy.sparse.issparse(x) else double_precision(x, "matrices")
-            )
-            for x in items
-        ]
-        which = np.repeat(np.arange(len(entries)), [x.nnz for x in entries])
-        places = np.concatenate([x.row.astype(np.int64) * n + x.col for x in entries])
-        given = np.concatenate([x.data for x in entries])
-        flat = scipy.sparse.csr_array(
-            (double_precision(given), (which, places)), (len(entries), n**2)
-        )
-    else:
-        require_memory(2 * len(items) * n**2, float, "these matrices", "pass them as sparse")
-        given = as_numbers(items, "matrices")
-        flat = double_precision(given).reshape(len(given), -1)
-    return MatrixSet(flat, n), working_dtype(given.dtype)
-
-
-def _tidy(found: Findings, kind: Kind) -> np.ndarray:
-    """The basis, with the first block of each class orthonormal and its copies aligned with it."""
-    basis, factors = found.split.basis.copy(), {}
-    for span, group in zip(spans(found.split.u_labels), found.classes, strict=True):
-        if group not in factors:
-            factors[group] = np.linalg.inv(np.linalg.qr(basis[:, span], mode="r"))
-        basis[:, span] = basis[:, span] @ factors[group]
-        if kind == "similarity":
-            basis[:, span] *= len(factors[group]) ** 0.5 / np.linalg.norm(basis[:, span])
-    return basis
 
 
 @partial(jax.jit, static_argnums=(1, 2))
@@ -130,27 +41,54 @@ def _with_sizes(
     return BlockDiagonalization(**fit._asdict(), classes=classes, sizes=sizes, kind=kind)
 
 
+def _with_bar(pieces: list[Any], work: list[float], shown: bool) -> Iterator[Any]:
+    """The pieces of a sparse problem, with a bar on standard error once they take a while."""
+    from tqdm import tqdm
+
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
+    with tqdm(total=sum(work), bar_format=layout, delay=1, leave=False, disable=not shown) as bar:
+        for number, (piece, share) in enumerate(zip(pieces, work, strict=True), 1):
+            label = f"component {number:,} of {len(pieces):,}, size {piece.entries.n:,}"
+            bar.set_description(label, refresh=shown and piece.entries.n > 1000)
+            yield piece
+            bar.update(share)
+
+
 def _searched(
-    matrices: MatrixSet, dtype: np.dtype, kind: Kind, tol: float | None, key: Array | None
+    matrices: MatrixSet,
+    dtype: np.dtype,
+    kind: Kind,
+    tol: float | None,
+    key: Array | None,
+    observables: Observables | None = None,
+    progress: bool = False,
 ) -> BlockDiagonalization:
-    found, residual = search_square(matrices, kind, tol, generator(key))
-    basis, labels = found.split.basis, found.split.u_labels
-    if residual is None:
-        basis = basis if kind == "orthogonal" else _tidy(found, kind)
-        rows = np.linalg.inv(basis) if kind == "similarity" else dagger(basis)
-        residual = (
-            off_block_share(np, rows @ matrices.normalized() @ basis, labels) if labels.any() else 0
-        )
+    rng, values = generator(key), None
+    if sparse := is_worth_keeping_sparse(matrices):
+        outcome = search_sparse(matrices, kind, tol, rng, partial(_with_bar, shown=progress))
+    else:
+        found, residual = search_square(matrices, kind, tol, rng)
+        outcome = SparseFindings(found, residual, np.ones(len(found.classes), bool))
+    found, residual, irreducible = outcome
+    (basis, rows, labels, _), classes, status = found.split, found.classes, status_of(found)
+    if observables is not None and status == Status.OK:
+        fixed, classes, seen = label_blocks(observables, basis, labels, classes, residual, rng)
+        basis, rows = fixed if sparse else fixed.toarray(), fixed.T.conj(copy=False)
+        values = {name: jax.device_put(rounded(x, name)) for name, x in seen.items()}
     return BlockDiagonalization(
-        basis=jax.device_put(basis.astype(dtype, copy=False)),
+        stored_basis=SparseBasis(scipy.sparse.csc_array(basis), scipy.sparse.csr_array(rows), dtype)
+        if sparse
+        else jax.device_put(basis.astype(dtype, copy=False)),
         labels=jax.device_put(labels.astype(np.int32)),
-        classes=jax.device_put(found.classes.astype(np.int32)),
+        classes=jax.device_put(classes.astype(np.int32)),
         residual=jax.device_put(np.asarray(residual, np.finfo(dtype).dtype)),
-        status=jax.device_put(np.int32(status_of(found))),
+        status=jax.device_put(np.int32(status)),
         sizes=tuple(found.split.sizes[0].tolist()),
         kind=kind,
         levels=tuple(x._replace(sizes=x.sizes[:, 0]) for x in found.levels),
         next_residual=found.next_residual,
+        irreducible=jax.device_put(irreducible),
+        quantum_numbers=values,
     )
 
 
@@ -160,7 +98,7 @@ def _in_order(found: BlockDiagonalization, sizes: tuple[int, ...]) -> BlockDiago
     basis, labels, classes = map(np.asarray, (found.basis, numbers[found.labels], found.classes))
     columns = np.argsort(labels, kind="stable")
     arrays = jax.device_put((basis[:, columns], labels[columns], classes[np.argsort(numbers)]))
-    return replace(found, basis=arrays[0], labels=arrays[1], classes=arrays[2], sizes=sizes)
+    return replace(found, stored_basis=arrays[0], labels=arrays[1], classes=arrays[2], sizes=sizes)
 
 
 def _plain_with_sizes(
@@ -200,8 +138,10 @@ def block_diagonalize(
     *,
     sizes: Sequence[int] | None = None,
     tol: float | None = None,
+    quantum_numbers: Mapping[str, Any] | None = None,
     key: Array | None = None,
     check: bool = True,
+    progress: bool = False,
 ) -> BlockDiagonalization:
     """Find one basis that makes all the matrices block diagonal, with the finest blocks.
 
@@ -209,15 +149,19 @@ def block_diagonalize(
     that only split over the complex numbers stay whole. With no structure there is one block.
 
     Args:
-        matrices: Shape (m, n, n), or a list of dense or SciPy sparse matrices.
+        matrices: Shape (m, n, n), or a list of dense or sparse matrices. Sparse ones are
+            searched one connected component at a time.
         kind: "orthogonal" (unitary if complex) or "similarity" for basis⁻¹ · B · basis, and
             "congruence" for basisᴴ · B · basis.
         sizes: The static block sizes, which jit, vmap and grad need; they then also need that no
             two blocks are equivalent. ``(1,) * n`` is joint diagonalisation.
         tol: The relative size of the noise, which picks one of the result's ``levels``. If None
             it is read from the data; 0 accepts only exact blocks.
+        quantum_numbers: Commuting normal operators by name, for an orthogonal search. The columns
+            become their eigenvectors, by falling eigenvalues and with a positive first entry.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
+        progress: Whether a long search of sparse matrices shows a bar on standard error.
 
     Returns:
         A :class:`BlockDiagonalization`, with ``basis`` of shape (n, n) and the ``sizes``.
@@ -229,20 +173,26 @@ def block_diagonalize(
     check_choice("kind", kind, Kind)
     tol = check_tol(tol)
     sizes = None if sizes is None else tuple(positive_integer("sizes", x) for x in sizes)
+    if quantum_numbers is not None and (kind != "orthogonal" or sizes is not None):
+        raise ValueError('quantum_numbers needs kind="orthogonal", and a call without sizes')
     if is_traced(matrices, key):
         if sizes is None:
             raise ValueError("give sizes under jit, vmap or grad; a plain call finds them")
         array = as_inexact(matrices, "matrices")
-        _check_total(sizes, _check_shape({array.shape[1:]}))
+        _check_total(sizes, order_of({array.shape[1:]}))
         result = _with_sizes(array, kind, sizes, key)
-        return checked(result, ("basis",)) if check else result
+        return checked(result, ("stored_basis",)) if check else result
 
-    gathered, dtype = _gather(matrices)
+    observables = None if quantum_numbers is None else Observables(quantum_numbers)
+    gathered, dtype = gather(matrices, as_complex=bool(observables and observables.is_complex))
+    if observables is not None:
+        observables.check(gathered.n, generator(key))
     if sizes is None:
-        result = _searched(gathered, dtype, kind, tol, key)
+        result = _searched(gathered, dtype, kind, tol, key, observables, progress)
         cause = doubt_of(result)
     else:
         _check_total(sizes, gathered.n)
+        require_memory(WORKING_COPIES * gathered.n**2, float, "a fit of given sizes")
         result, cause = _plain_with_sizes(gathered, dtype, kind, sizes, tol, key)
     if check and not result.ok:
         raise DecompositionError(result, cause)

@@ -29,5 +29,5 @@ def show(summary: dict[str, Any]) -> None:
     elif levels and np.isnan(levels[0]["noise"]) and np.isfinite(summary["next_residual"]):
         print(
             f"The best split tried left {summary['next_residual']:.2g} off its blocks, which "
-            "chance explains. One block shows no noise level."
+            "chance or a real coupling explains. One block shows no noise level."
         )

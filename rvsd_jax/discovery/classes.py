@@ -75,6 +75,17 @@ def _alignment(
     return d / scale, inverse * scale
 
 
+def intertwiner(
+    pair: np.ndarray, kind: Kind, noise: float, rng: np.random.Generator
+) -> np.ndarray | None:
+    """What turns the columns of the first of two blocks to make it equal the second, if any."""
+    if kind in KEEPS_ADJOINTS:
+        pair = np.concatenate([pair, dagger(pair)], axis=1)
+    d, e = _homomorphisms(pair, kind, noise, rng)
+    turns = _alignment(pair, d[0, 1], e[0, 1], kind, UNEVEN**2 * noise)
+    return None if turns is None else turns[0]
+
+
 def classify(
     fit: Fit, noise: Noise, among: np.ndarray, rng: np.random.Generator
 ) -> tuple[Split, np.ndarray]:

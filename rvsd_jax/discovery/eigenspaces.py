@@ -1,7 +1,8 @@
 """Invariant subspaces for clusters of eigenvalues, and single-linkage clustering."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
+from typing import Any
 
 import numpy as np
 import scipy.linalg
@@ -22,6 +23,18 @@ def components(linked: np.ndarray) -> np.ndarray:
         reach = np.sign(reach @ reach)
     firsts = reach.argmax(axis=1)
     return (np.cumsum(firsts == np.arange(len(firsts))) - 1)[firsts]
+
+
+def close_groups(keys: Iterable[np.ndarray], tolerance: float) -> np.ndarray:
+    """Labels that ascend with the keys in turn, and part items at each gap above the tolerance."""
+    labels: Any = 0
+    for key in keys:
+        labels = np.broadcast_to(labels, key.shape)
+        order = np.lexsort((key, labels))
+        gaps = (np.diff(labels[order]) > 0) | (np.diff(key[order]) > tolerance)
+        labels = np.empty(len(key), int)
+        labels[order] = np.append(0, np.cumsum(gaps))
+    return labels
 
 
 def spanning_lengths(distances: np.ndarray) -> np.ndarray:

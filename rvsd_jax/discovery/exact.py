@@ -4,7 +4,7 @@ After Murota, Kanno, Kojima and Kojima: the eigenspaces of one Hermitian element
 algebra, joined wherever a second element couples them, span the classes of blocks.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import scipy.linalg
@@ -15,14 +15,26 @@ from rvsd_jax.discovery.findings import ordered
 from rvsd_jax.discovery.matrix_set import MatrixSet
 from rvsd_jax.discovery.proposals import is_tightly_coupled
 from rvsd_jax.discovery.split import Split, block_sums, gaussian, polar, spans
-from rvsd_jax.discovery.thresholds import CLEAR, DENSE, ROUNDING
+from rvsd_jax.discovery.thresholds import CLEAR, DENSE, ROUNDING, UNEVEN
 from rvsd_jax.linalg.arrays import abs2, dagger
+
+EXACT = ROUNDING * CLEAR**2
+"""What the eigenvectors of an exact problem may leave off its blocks: they are not polished."""
 
 # Eigenvalues this far apart leave their vectors half the digits. The matrices have norm about 1.
 _DISTINCT = ROUNDING**0.5
 _COUPLED = _DISTINCT / CLEAR
 _ROUNDS = 4
 _SAMPLES = 24
+
+
+class Algebra(Protocol):
+    """Matrices of order n, seen through random combinations."""
+
+    @property
+    def n(self) -> int: ...
+
+    def random(self, rng: np.random.Generator) -> Any: ...
 
 
 class Exact(NamedTuple):
@@ -36,11 +48,13 @@ class Exact(NamedTuple):
     """The least distance between two eigenvalues that were told apart, over their spread."""
 
 
-def _eigenspaces(matrices: MatrixSet, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+def _eigenspaces(matrices: Algebra, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
     """A generic Hermitian element's eigenvalues, eigenvectors, and labels for its eigenspaces."""
     element = matrices.random(rng)
     element = element + element.T.conj()
-    spectrum, basis = np.linalg.eigh(element.toarray() if matrices.sparse else element)
+    spectrum, basis = np.linalg.eigh(
+        element.toarray() if scipy.sparse.issparse(element) else element
+    )
     # Close eigenvalues would mix their vectors, so they are left for other elements to separate.
     apart = max(_DISTINCT, np.ptp(spectrum) / len(spectrum) / CLEAR**1.5)
     labels = np.cumsum(np.diff(spectrum, prepend=spectrum[0]) > apart)
@@ -81,14 +95,16 @@ class Graph(NamedTuple):
     """The sum of squares of the couplings between each two eigenspaces."""
 
     @staticmethod
-    def of(matrices: MatrixSet, rng: np.random.Generator) -> "Graph":
+    def of(matrices: Algebra, rng: np.random.Generator) -> "Graph":
         spectrum, basis, spaces = _eigenspaces(matrices, rng)
         coupling = dagger(basis) @ (matrices.random(rng) @ basis)
         weights = block_sums(abs2(coupling), spaces, spaces)
         return Graph(spectrum, basis, spaces, coupling, weights + weights.T)
 
 
-def _align(columns: np.ndarray, coupling: np.ndarray, weights: np.ndarray) -> np.ndarray:
+def aligned_eigenspaces(
+    columns: np.ndarray, coupling: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
     """Rotate t eigenspaces so that the strongest couplings are multiples of the identity."""
     t = len(weights)
     k = len(coupling) // t
@@ -98,7 +114,8 @@ def _align(columns: np.ndarray, coupling: np.ndarray, weights: np.ndarray) -> np
     turns = np.tile(np.eye(k, dtype=coupling.dtype), (t, 1, 1))
     for child in order[1:]:
         there, back = tiles[child, :, parents[child]], dagger(tiles[parents[child], :, child])
-        turns[child] = polar(max(there, back, key=np.linalg.norm)) @ turns[parents[child]]
+        # The two are often equally strong, and equivalent blocks must then choose alike.
+        turns[child] = polar(max(there, back / UNEVEN, key=np.linalg.norm)) @ turns[parents[child]]
     return (columns.reshape(-1, t, k).swapaxes(0, 1) @ turns).swapaxes(0, 1)
 
 
@@ -152,7 +169,7 @@ def exact_blocks(
         if k == 1:
             classes.append(classes[-1] + 1)
             continue
-        columns = _align(basis[:, indices], coupling[np.ix_(indices, indices)], among)
+        columns = aligned_eigenspaces(basis[:, indices], coupling[np.ix_(indices, indices)], among)
         mixed = [
             np.tensordot(columns, gaussian(rng, (len(members),), basis.dtype), (1, 0))
             for _ in range(2 * len(others))

@@ -11,6 +11,8 @@ from rvsd_jax.discovery.thresholds import ELEMENTS, MOST_OPERATORS, ROUNDING
 from rvsd_jax.linalg.checks import require_finite
 from rvsd_jax.linalg.limits import require_memory
 
+WORKING_COPIES = 12
+"""A search holds about this many dense copies of what it works on."""
 _EXACT_RESIDUAL = 2e10  # Multiplications, beyond which the residual is sampled.
 
 
@@ -28,6 +30,8 @@ class MatrixSet:
         self.values = flat.data if self.sparse else flat
         """The stored entries, as given."""
         self.given = flat
+        self.largest = largest
+        """The size of each matrix's largest entry."""
         positive = largest[largest > 0]
         self.smallest = float(positive.min() / positive.max()) if len(positive) else 1.0
         """The size of the smallest matrix that is not zero, beside the largest."""
@@ -49,9 +53,23 @@ class MatrixSet:
     def __len__(self) -> int:
         return len(self.scales)
 
+    @property
+    def working_entries(self) -> int:
+        """The memory that a search for noisy blocks takes."""
+        return WORKING_COPIES * len(self) * self.n**2
+
     def matrix(self, i: int) -> Any:
         """One matrix, up to scale."""
         return (self.flat[[i]] if self.sparse else self.flat[i]).reshape((self.n, self.n))
+
+    def each(self) -> list[scipy.sparse.csr_array]:
+        """Sparse matrices as given."""
+        flat, shape = self.given, (self.n, self.n)
+        parts = map(slice, flat.indptr[:-1], flat.indptr[1:])
+        return [
+            scipy.sparse.csr_array((flat.data[x], divmod(flat.indices[x], self.n)), shape)
+            for x in parts
+        ]
 
     def combination(self, weights: np.ndarray) -> Any:
         """Σ weights_i B_i, sparse if the set is."""
@@ -80,7 +98,7 @@ class MatrixSet:
         return map(self.matrix, range(len(self)))
 
     def _stacked(self, flat: Any) -> np.ndarray:
-        require_memory(12 * len(self) * self.n**2, self.dtype, "the search for noisy blocks")
+        require_memory(self.working_entries, self.dtype, "the search for noisy blocks")
         return (flat.toarray() if self.sparse else flat).reshape(-1, self.n, self.n)
 
     def dense(self) -> np.ndarray:

@@ -9,8 +9,8 @@ from rvsd_jax.discovery.attempts import Attempt, Noise, View, above_noise, best_
 from rvsd_jax.discovery.fit import evaluate
 from rvsd_jax.discovery.levels import Rung, climb
 from rvsd_jax.discovery.split import Split
-from rvsd_jax.discovery.thresholds import CHANCE, UNEVEN
-from rvsd_jax.discovery.verdict import chance_ratio, evidence
+from rvsd_jax.discovery.thresholds import CHANCE, CLEAR, UNEVEN
+from rvsd_jax.discovery.verdict import chance_ratio, evidence, is_concentrated
 
 _DECISIVE = -np.log(CHANCE)
 
@@ -74,6 +74,8 @@ def levels(views: Sequence[View], tol: float | None, rng: np.random.Generator) -
     leader = _Answer.starting_at(first, rng)
     others = [_Answer.starting_at(x, rng) for x in rivals if _disputes(x, leader.attempt)]
     best, *rest = sorted([leader, *others], key=lambda x: -x.attempt.evidence)
+    if best.attempt.contrast > 1 / CLEAR and is_concentrated(best.attempt.fit):
+        return [whole]  # The misfit is neither small nor noise, so it is a real coupling.
     if not best.attempt.convincing:  # Only the finished split need be convincing.
         return [whole._replace(decided=not best.attempt.plausible)]
     close = (x for x in rest if x.attempt.evidence > best.attempt.evidence - _DECISIVE)

@@ -187,6 +187,29 @@ def is_two_sided(fit: Fit) -> bool:
     return bool(np.all(np.maximum(into, out_of) <= limit * np.minimum(into, out_of)))
 
 
+def is_concentrated(fit: Fit) -> bool:
+    """Whether the couplings keep to a few directions of each block, as those of a cut chain do.
+
+    Noise reaches all directions. They are counted by the participation ratio (tr G)² / tr G² of
+    the couplings' Gram matrix G, beside its value for a Wishart matrix.
+    """
+    operators, (basis, rows, u_labels, v_labels) = fit.problem.operators, fit.split
+    unabsorbed = fit.freedom / (len(operators) * np.sum(~fit.split.inside))
+    seen = expected = 0.0
+    for stack, own, others, labels, other_labels in (
+        (operators, basis, dagger(rows), u_labels, v_labels),
+        (dagger(operators), dagger(rows), basis, v_labels, u_labels),
+    ):
+        for j in np.flatnonzero(np.bincount(labels) > 1):
+            inside, outside = orthonormal(own[:, labels == j]), others[:, other_labels != j]
+            couplings = np.concatenate(dagger(orthonormal(outside)) @ (stack @ inside))
+            gram, samples = dagger(couplings) @ couplings, unabsorbed * len(couplings)
+            seen += np.trace(gram).real ** 2 / abs2(gram).sum() - 1
+            expected += (len(gram) * samples + 2) / (len(gram) + samples + 1) - 1
+    # Chance can take a direction from each side of small blocks.
+    return seen < min(expected / UNEVEN**2, expected - 2)
+
+
 def is_collapsed(fit: Fit, noise: float) -> bool:
     """Whether the blocks fit only by leaning on each other, as a Jordan block's eigenvectors do.
 

@@ -22,6 +22,7 @@ nav:
       - sweeps.md
       - gradients.md
       - applications.md
+      - sectors.md
       - low-rank.md
       - limits.md
       - benchmarks.md

@@ -13,7 +13,7 @@ def atomic_write(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
     """A file that appears at ``path`` only once it is complete."""
     temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
-        with temporary.open("xb") as file:
+        with temporary.open("x+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

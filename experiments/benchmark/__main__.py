@@ -7,7 +7,16 @@ from pathlib import Path
 import jax
 import psutil
 
-from experiments.benchmark import applications, blocks, commands, core, growth, interfaces, lowrank
+from experiments.benchmark import (
+    applications,
+    blocks,
+    commands,
+    core,
+    growth,
+    interfaces,
+    lowrank,
+    sectors,
+)
 from experiments.benchmark.timing import describe_machine
 from rvsd_jax.text import require_known
 
@@ -25,6 +34,7 @@ sections = {
     "gradients": core.gradients,
     "compiling": core.compiling,
     "blocks": partial(blocks.main, args.data),
+    "sectors": partial(sectors.main, args.data),
     "lowrank": partial(lowrank.main, args.data),
     "applications": partial(applications.main, args.data),
     "interfaces": partial(interfaces.main, args.only),

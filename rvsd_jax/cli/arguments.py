@@ -26,6 +26,13 @@ def _seed(text: str) -> int:
     return int(text)
 
 
+def _named_file(text: str) -> tuple[str, Path]:
+    name, _, path = text.partition("=")
+    if not name or not path:
+        raise argparse.ArgumentTypeError(f"expected NAME=FILE, not {text!r}")
+    return name, Path(path)
+
+
 def _add_input(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("input").add_argument
     add(
@@ -168,6 +175,21 @@ def _add_blockdiag(command: argparse.ArgumentParser) -> None:
     add("--kind", choices=kinds, default=kinds[0], help="default: %(default)s")
     add("--sizes", type=_integers, help="the block sizes, such as 3,4 (default: the finest)")
     _add_tol(command)
+    add(
+        "--quantum-number",
+        type=_named_file,
+        action="append",
+        default=[],
+        metavar="NAME=FILE",
+        help="an operator whose eigenvalues label and fix the basis; may be repeated",
+    )
+    add("--types", action="store_true", help="say if each class is real, complex or quaternion")
+    add("--sparse", action="store_true", help="save the basis as a sparse matrix at any size")
+    add(
+        "--progress",
+        action=argparse.BooleanOptionalAction,
+        help="show a bar during a long search of sparse matrices (default: on a terminal)",
+    )
     add("--seed", type=_seed, default=0, help="of the random elements (default 0)")
     _add_input(command)
     _add_output(command)

@@ -130,5 +130,6 @@ def run(args: argparse.Namespace) -> None:
     if args.plot:
         after = np.linalg.pinv(result.v_basis) @ operators @ np.asarray(result.u_basis)
         labels = np.asarray(result.u_labels), np.asarray(result.v_labels)
-        writing.draw_blocks(args.plot, args.file.name, operators, after, labels, args.force)
+        with writing.panels(args, 2) as axes:
+            writing.draw_blocks(axes, operators, after, labels)
     (writing.print_json if args.json else _print_table)(summary)

@@ -170,6 +170,12 @@ def read_rows(args: argparse.Namespace, large: bool = False) -> tuple[Any, list[
     return table.values if large else dense(table.values, str(args.file)), table.names
 
 
+def read_operator(path: Path) -> Any:
+    """The one square matrix in a file, dense or sparse."""
+    defaults = argparse.Namespace(variable=None, header=None)
+    return _read_table(path, defaults, (), large=False, square=True).values
+
+
 def read_square_matrices(args: argparse.Namespace) -> list[Any]:
     """The matrices in all of a command's files, each dense or sparse."""
     matrices: list[Any] = []

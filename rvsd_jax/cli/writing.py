@@ -6,12 +6,14 @@ import io
 import json
 import math
 import os
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import scipy.sparse
 
 from rvsd_jax.files import atomic_write, save_figure
 
@@ -52,15 +54,21 @@ def print_json(summary: Mapping[str, Any]) -> None:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, Any], force: bool) -> None:
-    """Write a .npz or .mat file."""
-    plain: dict[str, Any] = {name: np.asarray(value) for name, value in arrays.items()}
+    """Write a .npz or .mat file. In a .npz file, ``load_npz`` reads the one sparse array."""
+    sparse = {name: x for name, x in arrays.items() if scipy.sparse.issparse(x)}
+    plain = {name: np.asarray(x) for name, x in arrays.items() if name not in sparse}
     with atomic_write(path, replace=force) as file:
         if path.suffix.lower() == ".mat":
-            import scipy.io
+            from scipy.io import savemat
 
-            scipy.io.savemat(file, plain)
-        else:
-            np.savez(file, **plain)
+            savemat(file, plain | sparse)
+            return
+        for x in sparse.values():
+            scipy.sparse.save_npz(file, x, compressed=False)
+        with zipfile.ZipFile(file, "a" if sparse else "w") as archive:
+            for name, array in plain.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
 
 
 def _as_text(name: str) -> str:
@@ -95,14 +103,14 @@ def report(args: argparse.Namespace, summary: Mapping[str, Any], lines: Iterable
 
 
 @contextmanager
-def panels(args: argparse.Namespace, count: int) -> Iterator[Any]:
+def panels(args: argparse.Namespace, count: int, title: str = "") -> Iterator[Any]:
     """Axes side by side, saved to --plot at the end. Names from the input stay plain text."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     with rc_context({"text.parse_math": False}):
         figure = Figure(figsize=(4.4 * count, 4), layout="constrained")
-        figure.suptitle(args.file.name)
+        figure.suptitle(title or args.file.name)
         yield figure.subplots(1, count, squeeze=False)[0]
         save_figure(figure, args.plot, replace=args.force)
 
@@ -117,24 +125,16 @@ def draw_points(axes: Any, x: np.ndarray, labels: Any) -> None:
 
 
 def draw_blocks(
-    path: Path,
-    title: str,
-    before: np.ndarray,
-    after: np.ndarray,
-    labels: tuple[np.ndarray, np.ndarray],
-    force: bool,
+    pair: Any, before: np.ndarray, after: np.ndarray, labels: tuple[np.ndarray, np.ndarray]
 ) -> None:
     """Draw the size of each entry over all the operators, before and after the change of basis."""
     from matplotlib.colors import LogNorm
-    from matplotlib.figure import Figure
     from matplotlib.patches import Rectangle
     from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
-    figure.suptitle(title, parse_math=False)
-    panels, least = figure.subplots(1, 2), 10.0**-_DECADES
+    least = 10.0**-_DECADES
     for axes, name, operators in zip(
-        panels, ("as given", "in the bases found"), (before, after), strict=True
+        pair, ("as given", "in the bases found"), (before, after), strict=True
     ):
         sizes = np.abs(operators).max(axis=0)
         image = axes.imshow(
@@ -149,6 +149,5 @@ def draw_blocks(
     widths, heights = (np.bincount(x, minlength=max(map(max, labels)) + 1) for x in labels)
     for x, y, width, height in zip(widths.cumsum(), heights.cumsum(), widths, heights, strict=True):
         corner = (x - width - 0.5, y - height - 0.5)
-        panels[1].add_patch(Rectangle(corner, width, height, fill=False, edgecolor="darkorange"))
-    figure.colorbar(image, ax=panels, label="largest entry over the operators (relative)")
-    save_figure(figure, path, replace=force)
+        pair[1].add_patch(Rectangle(corner, width, height, fill=False, edgecolor="darkorange"))
+    pair[1].figure.colorbar(image, ax=pair, label="largest entry over the operators (relative)")

@@ -38,7 +38,9 @@ def _with_sizes(
 ) -> BlockDiagonalization:
     fit = fit_blocks(matrices, kind, sizes, key)
     classes = jnp.arange(len(sizes), dtype=jnp.int32)
-    return BlockDiagonalization(**fit._asdict(), classes=classes, sizes=sizes, kind=kind)
+    return BlockDiagonalization(
+        fit.basis, fit.labels, classes, fit.residual, fit.status, sizes, kind
+    )
 
 
 def _with_bar(pieces: list[Any], work: list[float], shown: bool) -> Iterator[Any]:

@@ -186,11 +186,15 @@ def is_tightly_coupled(values: np.ndarray, couplings: np.ndarray, bound: float =
             would leave this graph a weak cut, and so its Laplacian a small second eigenvalue.
     """
     n, weights = len(values), couplings * (1 - np.eye(len(values)))
-    steps = np.abs(np.diff(values[np.argsort(values.real + values.imag / np.pi)]))
+    order = np.argsort(values.real + values.imag / np.pi)
+    steps = np.abs(np.diff(values[order]))
     nearest = np.minimum(np.append(steps, np.inf), np.append(np.inf, steps))
     if np.median(nearest) <= bound / n * max(np.std(values), (weights.sum() / n) ** 0.5):
         return False
     weights /= max(couplings.mean(), np.var(values) / n)
+    # Noise mixes eigenvectors in inverse proportion to their gap, so close ones prove less.
+    trust = np.clip(nearest * n / (np.pi * np.std(values)), 3 * bound, 1)[np.argsort(order)]
+    weights *= np.minimum.outer(trust, trust) ** 2
     # Positive definite exactly if that eigenvalue is above the bound.
     shifted = np.diag(weights.sum(axis=1) - n * bound**2) - weights + 1
     return scipy.linalg.get_lapack_funcs("potrf", (shifted,))(shifted, overwrite_a=True)[1] == 0

@@ -33,6 +33,9 @@ def error_and_bound(
     return jnp.maximum(*errors), rv.certify(operators, out, noise).bound
 
 
+trials = jax.jit(jax.vmap(error_and_bound))
+
+
 def batched(function: Callable[..., Any], *arguments: Any) -> Any:
     """A function of batches, applied to long arguments a batch at a time."""
     count = len(jax.tree.leaves(arguments)[0])
@@ -88,28 +91,32 @@ def tally(error: np.ndarray, bound: np.ndarray) -> tuple[Any, ...]:
 _COLUMNS = "noise", "blocks", "trials", "certified", "violations", "largest error / bound"
 
 
+def measure(kind: str, dims: tuple[int, ...], count: int, seed: int, chosen: Any) -> tuple:
+    """Errors and bounds by instance, chosen level and block; and the first-order worst cases."""
+    keys = jax.random.split(jax.random.key(seed), count)
+    *given, levels, first_order = batched(jax.jit(jax.vmap(partial(draw, kind, dims))), keys)
+    error, bound = np.stack([batched(trials, *given, x) for x in levels.T[chosen]], axis=2)
+    return error, bound, first_order[:, None] * levels[:, chosen]
+
+
 def soundness() -> None:
     plan = [("Gaussian", dims, 3000) for dims in SHAPES] + [("nearly isomorphic", SHAPES[0], 2000)]
     plan += [("worst direction", dims, 1000) for dims in SHAPES]
     header("The default method, m = 5, κ = 10", *_COLUMNS)
-    found, trials = {}, jax.jit(jax.vmap(error_and_bound))
-    for seed, (kind, dims, count) in enumerate(plan):
-        keys = jax.random.split(jax.random.key(2027 + seed), count)
-        *given, levels, first_order = batched(jax.jit(jax.vmap(partial(draw, kind, dims))), keys)
-        error, bound = np.stack([batched(trials, *given, x) for x in levels.T], axis=2)
-        found[kind, dims] = error, bound, first_order
-        row(kind, dims, *tally(error, bound))
+    for seed, (kind, dims, count) in enumerate(plan, 2027):
+        row(kind, dims, *tally(*measure(kind, dims, count, seed, slice(None))[:2]))
 
+
+def tightness() -> None:
     chosen = np.flatnonzero(np.isin(LEVELS, [1e-8, 1e-5, 1e-4, 1e-3]))
-    header("Tightness at each noise", "blocks", "figure", *(f"{x:g}" for x in LEVELS[chosen]))
+    header("300 instances at each noise", "blocks", "figure", *(f"{x:g}" for x in LEVELS[chosen]))
     for dims in SHAPES:
-        bound = found["Gaussian", dims][1].max(axis=-1)[:, chosen]
+        error, bound = (x.max(axis=-1) for x in measure("Gaussian", dims, 300, 2035, chosen)[:2])
         row(dims, "Gaussian: below 1", *(f"{100 * x:.1f}%" for x in np.mean(bound < 1, axis=0)))
-        row(dims, "Gaussian: median bound", *(f"{x:.2g}" for x in np.median(bound, axis=0)))
-        _, bound, first_order = found["worst direction", dims]
-        ratio = (bound.max(axis=-1) / np.outer(first_order, LEVELS))[:, chosen]
-        cells = (f"{np.median(x):.2f} / {x.max():.2f}" for x in ratio.T)
-        row(dims, "worst direction: over first order, median / largest", *cells)
+        row(dims, "Gaussian: median bound / error", *np.median(bound / error, axis=0))
+        _, bound, first_order = measure("worst direction", dims, 300, 2036, chosen)
+        cells = (f"{np.median(x):.2f} / {x.max():.2f}" for x in (bound.max(-1) / first_order).T)
+        row(dims, "worst direction: bound / first order, median / largest", *cells)
 
 
 def adversary() -> None:
@@ -134,7 +141,6 @@ def tuning() -> None:
     header("10 instances, 100 evaluations, 10 noisy copies of each", "blocks", *columns)
     most = 1 / np.array([[loss for loss, _ in x] for x in found])
     directions = jax.random.normal(jax.random.key(2051), (_BATCH, *truths[0].clean.shape))
-    trials = jax.jit(jax.vmap(error_and_bound))
     for k, name in enumerate(("as drawn", "Adam", "random search")):
         tuned = [replace(truth, clean=x[k][1]) for truth, x in zip(truths, found, strict=True)]
         batch = jax.tree.map(lambda *x: np.stack(x), *tuned * 10)
@@ -158,7 +164,7 @@ def sizes() -> None:
 
 if __name__ == "__main__":
     jax.config.update("jax_enable_x64", True)
-    studies = {f.__name__: f for f in (soundness, adversary, tuning, sizes)}
+    studies = {f.__name__: f for f in (soundness, tightness, adversary, tuning, sizes)}
     for name in sys.argv[1:] or studies:
         studies[name]()
         jax.clear_caches()

@@ -121,6 +121,14 @@ def test_cp_leaves_or_refuses_the_local_minima_of_a_tensor_with_many_gaps():
     assert refused <= 1
 
 
+def test_cp_passes_no_local_minimum_with_under_two_entries_for_each_parameter():
+    for seed in range(5):
+        tensor = planted("generic", seed, 1e-3)[1]
+        known = np.random.default_rng(seed).random(SHAPE) < 0.23
+        found = rv.cp(np.where(known, tensor, np.nan), RANK, check=False)
+        assert not found.ok or found.residual < 2e-3
+
+
 def test_a_slice_needs_as_many_known_entries_as_the_rank_or_none():
     factors, tensor = planted("generic", 0, 1e-6)
     tensor[4][~np.eye(8, 7, dtype=bool)] = np.nan

@@ -22,7 +22,7 @@ from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.options import check_tol
 from rvsd_jax.core.result import DecompositionError, checked
 from rvsd_jax.core.status import Status
-from rvsd_jax.core.unknown_count import doubt_of, status_of
+from rvsd_jax.core.unknown_count import search_failure, status_of
 from rvsd_jax.discovery.matrix_set import WORKING_COPIES, MatrixSet
 from rvsd_jax.discovery.sparse import SparseFindings, is_worth_keeping_sparse, search_sparse
 from rvsd_jax.discovery.square import search_square
@@ -191,7 +191,7 @@ def block_diagonalize(
         observables.check(gathered.n, generator(key))
     if sizes is None:
         result = _searched(gathered, dtype, kind, tol, key, observables, progress)
-        cause = doubt_of(result)
+        cause = search_failure(result)
     else:
         _check_total(sizes, gathered.n)
         require_memory(WORKING_COPIES * gathered.n**2, float, "a fit of given sizes")

@@ -17,7 +17,7 @@ from rvsd_jax.core.plan import check_arrays
 from rvsd_jax.core.result import Decomposition, DecompositionError, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.uncertainty import error_estimate
-from rvsd_jax.core.unknown_count import discover, doubt_of
+from rvsd_jax.core.unknown_count import discover, search_failure
 
 _MARGINS = ("residual", "floor", "gap", "uncertainty")
 _SAVED = ("u_basis", "u_labels", "v_basis", "v_labels", "blocks", "classes", *_MARGINS)
@@ -117,8 +117,8 @@ def run(args: argparse.Namespace) -> None:
     summary = _summary(operators, result, errors, args.method)
     if args.json and not summary["ok"]:
         writing.print_json(summary)
-    if doubt := doubt_of(result):
-        raise DecompositionError(result, doubt)
+    if cause := search_failure(result):
+        raise DecompositionError(result, cause)
     checked(result)
 
     saved = {name: getattr(result, name) for name in _SAVED} | {"error_estimate": errors}

@@ -20,7 +20,7 @@ from rvsd_jax.core.plan import Plan, check_arrays, make_plan
 from rvsd_jax.core.problem import prepare
 from rvsd_jax.core.restarts import Start, refine_best_start
 from rvsd_jax.core.result import Decomposition, DecompositionError, checked
-from rvsd_jax.core.unknown_count import discover, doubt_of
+from rvsd_jax.core.unknown_count import discover, search_failure
 from rvsd_jax.core.weights import check_weights, unweighted, weighted
 from rvsd_jax.linalg.shapes import Matrix, Operators
 
@@ -148,6 +148,6 @@ def decompose(
         if fitted.ok:
             result = replace(fitted, levels=result.levels, next_residual=result.next_residual)
     result = unweighted(result, weights)
-    if check and (doubt := doubt_of(result)):
-        raise DecompositionError(result, doubt)
+    if check and (cause := search_failure(result)):
+        raise DecompositionError(result, cause)
     return checked(result) if check else result

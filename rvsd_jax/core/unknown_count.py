@@ -31,7 +31,7 @@ def status_of(found: Findings) -> Status:
     return Status.OK if found.decided and found.uncertainty < TRUSTED else Status.TOO_NOISY
 
 
-def doubt_of(result: Any) -> str | None:
+def search_failure(result: Any) -> str | None:
     """Why a search's result is not ok, if the search is to blame."""
     if result.levels is None or result.status not in (Status.TOO_NOISY, Status.NOT_CONVERGED):
         return None

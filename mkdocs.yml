@@ -20,6 +20,8 @@ nav:
       - theory.md
       - sensitivity.md
       - sweeps.md
+      - sweep-columns.md
+      - sweep-figures.md
       - gradients.md
       - applications.md
       - sectors.md

@@ -40,8 +40,9 @@ from rvsd_jax.lowrank.pca import PCA, pca
 from rvsd_jax.lowrank.rank import effective_rank
 from rvsd_jax.lowrank.svd import SVD, latent_factors, svd
 from rvsd_jax.sweep.measure import Trial
+from rvsd_jax.sweep.noise import Keys
+from rvsd_jax.sweep.results import Sweep, load_sweep
 from rvsd_jax.sweep.run import run_sweep
-from rvsd_jax.sweep.store import Sweep, load_sweep
 from rvsd_jax.sweep.trial import rebuild_trial
 from rvsd_jax.theory.bounds import ErrorBound, error_bound
 from rvsd_jax.theory.certificate import Certificate, a_priori_bound, certify
@@ -81,6 +82,7 @@ __all__ = [
     "FactoredNullSpace",
     "Frame",
     "Instance",
+    "Keys",
     "Level",
     "LinearMap",
     "Link",

@@ -43,7 +43,24 @@ def test_rows_summary_and_figures(tmp_path):
     for cell in found.summary.to_pylist():
         values = [x["value"] for x in rows if all(x[k] == cell[k] for k in CONFIG["grid"])]
         assert (cell["count"], cell["median"]) == (37, np.median(values))
-    assert {"shift.png", "shift.svg", "summary.csv"} <= {x.name for x in found.folder.iterdir()}
+    assert {"shift.png", "shift.svg", "shift.pdf", "summary.csv"} <= set(os.listdir(found.folder))
+
+
+@pytest.mark.parametrize(
+    ("given", "values"),
+    [
+        ({"from": 0, "to": 0.3, "step": 0.1}, [0, 0.1, 0.2, 0.3]),
+        ({"from": -0.3, "to": 0.1, "points": 5, "scale": "linear"}, [-0.3, -0.2, -0.1, 0, 0.1]),
+        ({"from": 9, "to": 2, "step": -3}, [9, 6, 3]),
+        ({"from": 1, "to": 10, "points": 7, "integer": True}, [1, 2, 3, 5, 7, 10]),
+        ([0, {"from": 1e-3, "to": 0.1, "points": 3}], [0, 1e-3, 1e-2, 0.1]),
+    ],
+)
+def test_ranges(given, values):
+    assert Study(toy, []).complete(read_config({"grid": {"shift": given}}).grid)["shift"] == values
+    if min(values) >= 1:
+        found = Study(toy, []).complete(read_config({"grid": {"n": given}}).grid)["n"]
+        assert found == values and {type(x) for x in found} == {int}
 
 
 def test_confidence_intervals_match_scipy():
@@ -92,7 +109,15 @@ def test_other_runs_are_refused_and_nothing_changes(tmp_path):
         ("[grid]\nnoise = {from = 0, to = 1, points = 3}", "positive numbers"),
         ("[grid]\nnoise_kind = 'subspace'", "extra_dims"),
         ("trials = 10_000_000_000", "limit"),
-        ("format = 2", "format 1"),
+        ("format = 3", "formats 1 to 2"),
+        ("[grid]\nm = {from = 2, to = 5, points = 3}", "integer = true"),
+        ("[grid]\nm = {from = 5, to = 2, step = 1}", "cannot go from 5 to 2"),
+        ("[grid]\nnoise = {from = 0, to = 1, step = 1e-300}", "limit"),
+        ("[grid]\nsolver = 'fast'", "solver must be"),
+        ("model = 'tensor'\nmetrics = ['cramer_rao']", "has no metric 'cramer_rao'"),
+        ("model = 'absent:model'", "cannot import absent:model"),
+        ("model = 'a/b.py:model'", "as module:function"),
+        ("metrics = ['math:absent']", "no function 'absent'"),
         ("trials 3", "not TOML"),
     ],
 )
@@ -124,9 +149,28 @@ def test_planted_sweep_with_bounds_and_an_own_metric(rvsd):
     assert worst(trial.result.u_subspaces(), trial.instance.u_subspaces()) == pytest.approx(
         rows[5]["error"], rel=1e-6
     )
+    noisy, key = trial.instance.operators, trial.keys.method
+    replayed = rv.eigen_split(rv.null_space(rv.adjoint_operator(noisy), 2), key=key)
+    assert worst(replayed.u_subspaces(), trial.result.u_subspaces()) < 1e-9
+    made = rv.planted(trial.keys.model, (1, 2))
+    np.testing.assert_allclose(made.clean, trial.instance.clean, atol=1e-13)
+    assert "gap" not in rows[0] and rows[0]["unwhitened_gap"] > 0
     Path("out/noise.png").unlink()
     assert rvsd("plot", "out")[0] == 0
     assert Path("out/noise.png").stat().st_size > 10_000
+
+
+def test_the_theorem_s_numbers_for_clustering():
+    row = {"model": "clustering", "seed": 1, "trial": 2, "dims": "1,2", "n": 3, "points": 6}
+    trial = rv.rebuild_trial(row | {"smoothing": 0.1, "method": "published", "basis_kappa": 0})
+    made, values = trial.instance, trial.values
+    u, v = (np.linalg.qr(x)[0] for x in (made.u_basis, made.v_basis))
+    operators = v.T @ np.asarray(made.clean) @ u
+    adjoint = np.block([[np.kron(b, np.eye(4)), -np.kron(np.eye(3), b.T)] for b in operators])
+    sigma = np.linalg.svd(adjoint)[1][-3] / np.linalg.norm(operators)
+    assert float(values["sigma"]) == pytest.approx(sigma)
+    assert float(values["basis_kappa"]) == pytest.approx(np.linalg.cond(made.u_basis))
+    assert values["error"] < 1e-9 and values["misclassified"] == 0
 
 
 def test_an_own_method_in_a_sweep(tmp_path):
@@ -170,8 +214,16 @@ def test_a_killed_sweep_resumes_to_the_same_rows(tmp_path):
 TWO_PROCESSES = """
 rv.connect(sys.argv[1], 2, int(sys.argv[2]))
 import numpy as np
-from tests.test_sweep import sweep
-sweep(sys.argv[3])
+from tests.test_sweep import CONFIG, sweep
+sweep(sys.argv[3], {"trials": 9, "model": "tests.test_sweep:toy"}, model=None)
+config = CONFIG | {"model": "tests.test_sweep:toy"}
+config["grid"]["noise"].append(0)
+sweep(sys.argv[3], config, model=None)
+try:
+    sweep(sys.argv[3], config | {"seed": jax.process_index()}, model=None)
+    sys.exit("processes with different configs were mixed")
+except ValueError as error:
+    assert "of process 1 differ" in str(error)
 x = np.random.default_rng(0).normal(size=(400, 40)) * 0.7 ** np.arange(40)
 rows = jax.NamedSharding(jax.sharding.Mesh(np.array(jax.devices()), ("rows",)), jax.P("rows"))
 shards = jax.make_array_from_process_local_data(rows, np.split(x, 2)[jax.process_index()])
@@ -190,5 +242,6 @@ def test_two_processes_on_loopback(tmp_path):
     finally:
         for process in processes:
             process.kill()
-    found, expected = rv.load_sweep(tmp_path / "two").trials, sweep(tmp_path / "one").trials
+    config = CONFIG | {"grid": CONFIG["grid"] | {"noise": [0.5, 2, 0]}}
+    found, expected = rv.load_sweep(tmp_path / "two").trials, sweep(tmp_path / "one", config).trials
     np.testing.assert_allclose(found["value"], expected["value"])

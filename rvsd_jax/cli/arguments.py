@@ -198,7 +198,7 @@ def _add_blockdiag(command: argparse.ArgumentParser) -> None:
 def _add_sweep(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("config", type=Path, help="a .toml file; `rvsd config` writes one to start from")
-    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to resume")
+    add("--out", type=Path, required=True, metavar="DIR", help="a new folder, or one to extend")
     add("--chunk", type=int, metavar="N", help="instances for each device in one step")
     add("--quiet", action="store_true", help="show no progress bar")
     add = command.add_argument_group("several hosts: run the same command on each").add_argument

@@ -2,15 +2,15 @@
 
 import argparse
 
-from rvsd_jax.sweep import plot
 from rvsd_jax.sweep.config import read_config
-from rvsd_jax.sweep.store import load_sweep
+from rvsd_jax.sweep.figure_spec import checked_figures
+from rvsd_jax.sweep.figures.files import draw
+from rvsd_jax.sweep.results import load_sweep, stored_figures
+from rvsd_jax.sweep.summary import Cells
 
 
 def run(args: argparse.Namespace) -> None:
     sweep = load_sweep(args.folder)
-    summary, grid = sweep.summary, sweep.manifest["parameters"]
-    figures = read_config(args.config or sweep.manifest["config"]).figure
-    if args.config:
-        figures = plot.checked_figures(figures, grid, summary["metric"].unique().to_pylist())
-    print(*plot.draw(sweep.folder, figures, grid, summary), sep="\n")
+    cells = Cells(sweep.folder, sweep.manifest)
+    figures = read_config(args.config).figure if args.config else stored_figures(sweep.manifest)
+    print(*draw(cells, checked_figures(figures, cells.grid, cells.measured)), sep="\n")

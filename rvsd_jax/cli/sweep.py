@@ -1,6 +1,8 @@
 """``rvsd sweep``."""
 
 import argparse
+import sys
+import warnings
 
 from rvsd_jax.distributed import connect
 from rvsd_jax.sweep.run import run_sweep
@@ -12,7 +14,9 @@ def run(args: argparse.Namespace) -> None:
         connect(*cluster)
     elif cluster != (None, None, None):
         raise ValueError("--coordinator, --processes and --process-id go together")
-    sweep = run_sweep(args.config, args.out, chunk=args.chunk, progress=not args.quiet)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda text, *_: print(f"rvsd sweep: {text}", file=sys.stderr)
+        sweep = run_sweep(args.config, args.out, chunk=args.chunk, progress=not args.quiet)
     if sweep is not None:
         names = sorted(x.name for x in sweep.folder.iterdir() if not x.name.startswith("."))
         print(f"{sweep.manifest['rows']:,} trials in {sweep.folder}: {', '.join(names)}")

@@ -1,7 +1,6 @@
 """Reading and checking a sweep's definition."""
 
 import math
-import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
@@ -9,38 +8,16 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from rvsd_jax.core.options import block_sizes
 from rvsd_jax.linalg.checks import positive_integer
-from rvsd_jax.text import format_dims, parse_dims, require_known
+from rvsd_jax.sweep.figure_spec import FigureSpec, read_figure
+from rvsd_jax.sweep.names import is_reference, listed, plain_name
+from rvsd_jax.sweep.ranges import MAX_CELLS, grid_values
+from rvsd_jax.text import require_known
 
-FORMAT = 1
-"""The version of configs and of result folders."""
+FORMAT = 2
+"""The version of configs and of result folders. Every earlier one is read too."""
 
-MAX_CELLS = 100_000
 MAX_ROWS = 10**9
-# Names and values end up in file names, plots and spreadsheets, where they must stay plain text.
-PLAIN = re.compile(r"\w[\w .,()/+-]*")
-
-
-def plain_name(what: str, name: Any) -> str:
-    """Require letters, digits and underscores."""
-    if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z]\w{0,63}", name, re.ASCII):
-        raise ValueError(f"{what} must be a letter, then letters, digits or _, not {name!r}")
-    return name
-
-
-@dataclass(frozen=True)
-class FigureSpec:
-    """One figure. ``y`` lists panels, each with the columns that it draws."""
-
-    name: str
-    x: str
-    y: list[list[str]]
-    kind: str = "curves"
-    value: str = "success"
-    """The column whose mean colours a phase diagram."""
 
 
 @dataclass(frozen=True)
@@ -56,62 +33,19 @@ class Config:
     format: int = FORMAT
 
 
-def _spaced(name: str, table: Mapping[str, Any]) -> list[float]:
-    """Values evenly spaced on a log scale."""
-    require_known(f"key in the range of {name}", table, ("from", "to", "points"))
-    ends: list[Any] = [table.get("from"), table.get("to")]
-    if not all(type(x) in (int, float) and 0 < x < math.inf for x in ends):
-        raise ValueError(f"the range of {name} needs positive numbers 'from' and 'to', not {ends}")
-    points = positive_integer(f"'points' in the range of {name}", table.get("points"))
-    if points > MAX_CELLS:
-        raise ValueError(f"the range of {name} has {points:,} points; the limit is {MAX_CELLS:,}")
-    return [float(f"{x:.12g}") for x in np.geomspace(ends[0], ends[1], points)]
+def check_format(what: Any, version: Any) -> int:
+    """Require a format that this release reads."""
+    if type(version) is not int or not 1 <= version <= FORMAT:
+        raise ValueError(f"{what} has format {version!r}; this release reads formats 1 to {FORMAT}")
+    return version
 
 
-def _values(name: str, given: Any) -> list[Any]:
-    """One parameter's values, from a value, a list or a range."""
-    if isinstance(given, Mapping):
-        return _spaced(name, given)
-    given = given.tolist() if hasattr(given, "tolist") else given
-    values: list[Any] = list(given) if isinstance(given, list | tuple | range) else [given]
-    if name == "dims" and values:
-        values = [values] if type(values[0]) is int else values
-        values = [
-            format_dims(block_sizes(parse_dims(x) if isinstance(x, str) else x)) for x in values
-        ]
-    values = [x.item() if isinstance(x, np.generic) else x for x in values]
-    for x in values:
-        if name == "method" and callable(x):
-            raise ValueError('name your method: pass methods={"mine": f}, and list "mine" here')
-        if not (
-            PLAIN.fullmatch(x)
-            if isinstance(x, str)
-            else isinstance(x, int | float) and abs(x) < 2**63
-        ):
-            raise ValueError(f"{name} must hold finite numbers or plain words, not {x!r}")
-    if not values or len(set(values)) < len(values):
-        raise ValueError(f"{name} must list at least one value and none twice, not {values}")
-    return values
-
-
-def _listed(value: Any) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _figure(table: Any) -> FigureSpec:
-    if not isinstance(table, Mapping):
-        raise ValueError(f"each figure must be a [[figure]] table, not {table!r}")
-    require_known("key in a figure", table, (x.name for x in fields(FigureSpec)))
-    require_known("kind of figure", [table.get("kind", "curves")], ("curves", "phase", "tails"))
-    y = _listed(table.get("y") or "error")
-    panels = [_listed(panel) for panel in y] if isinstance(y[0], list | tuple) else [y]
-    x = plain_name("a figure's x", table.get("x"))
-    name = plain_name("a figure's name", table.get("name", x))
-    return FigureSpec(**{**table, "name": name, "y": panels})
+def _function_name(what: str, name: Any) -> str:
+    return name if is_reference(name) else plain_name(what, name)
 
 
 def read_config(source: str | PathLike[str] | Mapping[str, Any]) -> Config:
-    """A config from a TOML file, or from a mapping with the same keys."""
+    """A config from a TOML file, or from a mapping with the same keys. It imports no function."""
     if not isinstance(source, Mapping):
         try:
             table = tomllib.loads(Path(source).read_text(encoding="utf-8-sig"))
@@ -120,8 +54,7 @@ def read_config(source: str | PathLike[str] | Mapping[str, Any]) -> Config:
         if not table:
             raise ValueError(f"{source} is empty; `rvsd config` writes one to start from")
         source = table
-    if source.get("format", FORMAT) != FORMAT:
-        raise ValueError(f"format is {source['format']!r}, and this release reads format {FORMAT}")
+    version = check_format("the config", source.get("format", FORMAT))
     require_known("key", source, (x.name for x in fields(Config)))
     raw = Config(**source)
     if not isinstance(raw.grid, Mapping):
@@ -129,12 +62,13 @@ def read_config(source: str | PathLike[str] | Mapping[str, Any]) -> Config:
     if type(raw.seed) is not int or not 0 <= raw.seed < 2**31:
         raise ValueError(f"seed must be an integer from 0 to 2^31 - 1, not {raw.seed!r}")
     config = Config(
-        model=plain_name("model", raw.model),
+        model=_function_name("model", raw.model),
         trials=positive_integer("trials", raw.trials),
         seed=raw.seed,
-        metrics=sorted({plain_name("a metric", x) for x in _listed(raw.metrics)}),
-        grid={name: _values(name, given) for name, given in raw.grid.items()},
-        figure=[_figure(table) for table in _listed(raw.figure)],
+        metrics=sorted({_function_name("a metric", x) for x in listed(raw.metrics)}),
+        grid={name: grid_values(name, given) for name, given in raw.grid.items()},
+        figure=[read_figure(table) for table in listed(raw.figure)],
+        format=version,
     )
     cells = math.prod(map(len, config.grid.values()))
     if cells > MAX_CELLS or cells * config.trials > MAX_ROWS:

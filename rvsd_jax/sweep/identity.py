@@ -1,34 +1,81 @@
-"""Telling whether stored rows came from the user's model and metrics as they are now."""
+"""Telling whether the rows in a folder are rows of the sweep that is about to run."""
 
-import hashlib
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from rvsd_jax.sweep import store
+from rvsd_jax.sweep.manifest import Manifest, makers, same_platform
 from rvsd_jax.sweep.schedule import Shape
-from rvsd_jax.sweep.steps import Task, as_table, from_first_process, run_tasks, tasks_between
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 
-def fingerprints(shapes: list[Shape]) -> dict[str, Any]:
-    """What the manifest records of the user's functions."""
-    found = [shape.fingerprint for shape in shapes if shape.fingerprint]
-    if not found:
-        return {}
-    digests, complete = zip(*found, strict=True)
-    return {
-        "program": hashlib.sha256("".join(digests).encode()).hexdigest(),
-        "complete": all(complete),
-    }
+def refusal(folder: Path, changed: str) -> ValueError:
+    """The error for a folder that holds another sweep."""
+    return ValueError(
+        f"{folder} holds a sweep with different {changed}; choose another folder, or undo the "
+        "change to resume"
+    )
 
 
-def _agree(old: "pa.Table", new: "pa.Table", shapes: list[Shape]) -> bool:
+def stored_grid(stored: Manifest, defaults: Mapping[str, Any]) -> dict[str, list[Any]]:
+    """The folder's grid. A parameter that the model has gained since was at its default."""
+    return {name: [default] for name, default in defaults.items()} | stored["parameters"]
+
+
+def require_same_study(folder: Path, stored: Manifest, new: Manifest) -> None:
+    """Refuse another model, seed or set of columns."""
+    changed = [x for x in ("model", "seed", "metrics") if stored["config"][x] != new["config"][x]]
+    if stored.get("own_metrics", new["own_metrics"]) != new["own_metrics"]:
+        changed.append("own metrics")
+    for name, values in stored["parameters"].items():
+        if type(values[0]) is not type(new["parameters"].get(name, [None])[0]):
+            changed.append(f"parameters ({name})")
+    if changed:
+        raise refusal(folder, ", ".join(changed))
+
+
+def require_growth(
+    folder: Path, stored: Manifest, new: Manifest, defaults: Mapping[str, Any]
+) -> None:
+    """Refuse a config that leaves out rows of the folder's table."""
+    grid, trials = new["parameters"], stored["config"]["trials"]
+    lost = [f"trials = {trials}"] * (trials > new["config"]["trials"])
+    for name, values in stored_grid(stored, defaults).items():
+        if absent := [str(x) for x in values if x not in grid[name]]:
+            lost.append(f"{name} = {', '.join(absent)}")
+    if lost:
+        raise ValueError(
+            f"{folder} holds different trials, which this config would drop: {'; '.join(lost)}. "
+            "Keep them in the config, or choose another folder"
+        )
+
+
+def fingerprints(shapes: list[Shape]) -> dict[str, str]:
+    """What the manifest records of the user's functions: a digest for each shape that has some."""
+    return {shape.name: shape.fingerprint[0] for shape in shapes if shape.fingerprint}
+
+
+def is_proven(folder: Path, stored: Manifest, new: Manifest, shape: Shape) -> bool:
+    """Whether fingerprints show that a shape's own functions are as they were.
+
+    If not, only running its trials again can tell. If they show an edit, the folder is refused.
+    """
+    digest, proven = shape.fingerprint or (None, True)
+    for maker in makers(stored):
+        known = maker["functions"].get(shape.name)
+        if known == digest:
+            continue
+        # The same functions may trace differently under other versions or on other devices.
+        if known and same_platform(maker, new):
+            raise refusal(folder, "own functions")
+        proven = False
+    return proven
+
+
+def agree(old: pa.Table, new: pa.Table, shapes: list[Shape]) -> bool:
     """Whether two tables are equal but for rounding."""
-    import pyarrow as pa
 
     def close(name: str) -> bool:
         if not pa.types.is_floating(new[name].type):
@@ -39,28 +86,4 @@ def _agree(old: "pa.Table", new: "pa.Table", shapes: list[Shape]) -> bool:
         size = np.abs(b[np.isfinite(b)]).max(initial=0)
         return np.allclose(a, b, 0, tolerance * size, equal_nan=True)
 
-    return old.schema.equals(new.schema) and all(map(close, new.column_names))
-
-
-def check_sample(
-    folder: Path, shapes: list[Shape], ends: list[int], schema: "pa.Schema", total: int
-) -> None:
-    """Run a trial of every stored point of the grid again, and refuse the folder if one differs."""
-    import pyarrow as pa
-
-    tasks = []
-    for start, stop in zip(ends[::2], ends[1::2], strict=True):
-        for shape, offset, numbers in tasks_between(shapes, start, stop):
-            stride = max(1, min(shape.config.trials, len(numbers) // shape.chunk))
-            tasks.append(Task(shape, offset, numbers[::stride]))
-    new = pa.concat_tables(as_table(rows, schema) for rows in run_tasks(tasks))
-    places = np.concatenate([task.places() for task in tasks])
-
-    def compare() -> list[int]:
-        pieces = store.stored_pieces(folder, total)
-        old = (store.take(x, places[(x.start <= places) & (places < x.stop)]) for x in pieces)
-        if not _agree(pa.concat_tables(old), new, shapes):
-            raise store.refusal(folder, "own functions, or a release that computes other rows")
-        return []
-
-    from_first_process(compare)
+    return all(map(close, new.column_names))

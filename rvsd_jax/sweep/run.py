@@ -1,34 +1,34 @@
-"""Running a sweep from start, or from wherever it stopped, to its figures."""
+"""Running the rows of a sweep that its folder lacks, and then its tables and figures."""
 
-import time
-from collections import Counter
-from collections.abc import Iterator, Mapping
+import json
+from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import jax
-import numpy as np
 
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.backend.threads import serial_blas
 from rvsd_jax.core.options import OwnMethod
 from rvsd_jax.linalg.checks import positive_integer
-from rvsd_jax.sweep import store
-from rvsd_jax.sweep.config import read_config
-from rvsd_jax.sweep.identity import check_sample, fingerprints
+from rvsd_jax.sweep.config import FORMAT, Config, read_config
+from rvsd_jax.sweep.figure_spec import checked_figures
+from rvsd_jax.sweep.layout import Layout
+from rvsd_jax.sweep.manifest import claim, this_maker
 from rvsd_jax.sweep.measure import Metric
+from rvsd_jax.sweep.noise import Noise
+from rvsd_jax.sweep.own import modules_for
+from rvsd_jax.sweep.results import Sweep
 from rvsd_jax.sweep.schedule import Shape, make_shapes
-from rvsd_jax.sweep.steps import as_table, from_first_process, run_tasks, tasks_between
-from rvsd_jax.sweep.trial import Model, Study
+from rvsd_jax.sweep.steps import from_first_process, require_same_everywhere, run_tasks, tasks_for
+from rvsd_jax.sweep.trial import NAMED_FUNCTIONS, Model, Study
 
 if TYPE_CHECKING:
     import pyarrow as pa
-
-_PART_SECONDS = 2.0
-_PART_ROWS = 20_000
 
 
 def _schema(name: str, grid: Mapping[str, list[Any]], shapes: list[Shape]) -> "pa.Schema":
@@ -42,24 +42,51 @@ def _schema(name: str, grid: Mapping[str, list[Any]], shapes: list[Shape]) -> "p
     return pa.schema(types)
 
 
-def _record(
-    steps: Iterator[dict[str, np.ndarray]], folder: Path, stored: int, schema: "pa.Schema", bar: Any
-) -> None:
-    import pyarrow as pa
+def _run(
+    study: Study, config: Config, path: Path, chunk: int | None, progress: bool
+) -> Sweep | None:
+    from tqdm.auto import tqdm
 
-    pending, saved = [], time.monotonic()
-    try:
-        for rows in steps:
-            pending.append(as_table(rows, schema))
-            bar.update(len(pending[-1]))
-            waiting = sum(map(len, pending))
-            if waiting >= _PART_ROWS or time.monotonic() - saved > _PART_SECONDS:
-                ready, pending = pending, []
-                store.write_part(folder, stored, pa.concat_tables(ready))
-                stored, saved = stored + waiting, time.monotonic()
-    finally:
-        if pending:
-            store.write_part(folder, stored, pa.concat_tables(pending))
+    from rvsd_jax.sweep.folder import Folder
+    from rvsd_jax.sweep.identity import fingerprints
+    from rvsd_jax.sweep.store import Store
+
+    layout = Layout(study.complete(config.grid), config.trials)
+    shapes = make_shapes(study, config, layout, chunk)
+    store = Store(path, layout, _schema(study.name, layout.grid, shapes), study.defaults)
+    measured = [x for x in store.schema.names if any(x in shape.columns for shape in shapes)]
+    figures = checked_figures(config.figure, layout.grid, measured)
+    description = {
+        "config": asdict(replace(config, model=study.name, figure=figures)),
+        "own_metrics": sorted(study.custom),
+        "parameters": layout.grid,
+        "rows": layout.size,
+    }
+    sweep, maker = json.loads(json.dumps([description, this_maker(fingerprints(shapes))]))
+    require_same_everywhere([sweep, maker, chunk])
+
+    with ExitStack() as held:
+
+        @cache
+        def folder() -> Folder:
+            """Only process 0 opens it."""
+            manifest = held.enter_context(claim(path, {"format": FORMAT, **sweep, **maker}))
+            return Folder(store, manifest, sweep, maker, shapes)
+
+        held.enter_context(serial_blas())
+        sample = from_first_process(lambda: folder().sample(), layout.size)
+        repeated = list(run_tasks(list(tasks_for(shapes, sample))))
+        missing = from_first_process(lambda: folder().missing(sample, repeated), layout.size)
+        steps = run_tasks(list(tasks_for(shapes, missing)))
+        if jax.process_index() > 0:
+            for _ in steps:
+                pass
+            return None
+        if missing.any():
+            done = layout.size - int(missing.sum())
+            with tqdm(total=layout.size, initial=done, unit="trial", disable=not progress) as bar:
+                folder().add(steps, bar)
+        return folder().finish(figures)
 
 
 @standard_promotion
@@ -70,87 +97,49 @@ def run_sweep(
     model: Model | None = None,
     metrics: Mapping[str, Metric] | None = None,
     methods: Mapping[str, OwnMethod] | None = None,
+    noises: Mapping[str, Noise] | None = None,
     chunk: int | None = None,
     progress: bool = True,
-) -> store.Sweep | None:
+) -> Sweep | None:
     """Run seeded trials over a grid, on every JAX device, and write tables and figures to ``out``.
 
-    Run it again to resume after an interruption. With several hosts, every process makes the
-    same call; process 0 writes the folder and the others return None.
+    Only the rows that ``out`` lacks are computed. So the same call resumes after an interruption,
+    and one with more trials, values or methods extends the study.
 
     Args:
-        config: A TOML file, or a dict with the same keys.
-        out: A new or empty folder, or the folder of the same sweep.
+        config: A TOML file, or a dict with the same keys. Functions that it names as
+            ``module:function`` are imported.
+        out: A new or empty folder, or the folder of the same sweep or of a smaller one.
         model: ``model(key, name=default, ...)`` returns an ``Instance``, or a dict of scalars.
             Its parameters become keys of the grid, and those with float defaults are traced.
         metrics: More columns: each ``metric(instance, result)`` returns a scalar.
         methods: More names for ``method`` in the grid, each with a function that
             :func:`decompose` takes as its ``method``. It runs under jit and vmap.
+        noises: More names for ``noise_kind``. Each ``noise(key, instance)`` returns a change in
+            the operators, which is then scaled to each level of ``noise``.
         chunk: Instances for each device in one step. It changes speed and memory, not results.
         progress: Whether to show a progress bar.
 
     Returns:
-        The finished :class:`Sweep`, with a row of ``trials`` for each trial at each grid point.
+        The finished :class:`Sweep`. With several hosts, every process makes the same call;
+        process 0 writes the folder, and the others return None.
 
-    >>> from tempfile import TemporaryDirectory
-    >>> def draw(key, shift=0.0):
-    ...     return {"value": shift + jax.random.uniform(key)}
-    >>> config = {"trials": 5, "grid": {"shift": [0, 10]}}
-    >>> with TemporaryDirectory() as folder:
-    ...     run_sweep(config, folder, model=draw, progress=False).trials.num_rows
+    Raises:
+        ValueError: The config is wrong, or the folder holds another sweep. Nothing was changed.
+
+    >>> import tempfile
+    >>> def model(key, scale=1.0):
+    ...     return {"value": scale * jax.random.normal(key)}
+    >>> with tempfile.TemporaryDirectory() as out:
+    ...     config = {"trials": 5, "grid": {"scale": [1, 2]}}
+    ...     run_sweep(config, out, model=model, progress=False).trials.num_rows
     10
     """
-    from tqdm.auto import tqdm
-
-    from rvsd_jax.sweep import plot, summary
-
-    settings, folder = read_config(config), Path(out)
-    study = Study(model or settings.model, settings.metrics, metrics, methods)
-    grid = study.complete(settings.grid)
-    shapes = make_shapes(
-        study, settings, grid, chunk if chunk is None else positive_integer("chunk", chunk)
-    )
-    schema = _schema(study.name, grid, shapes)
-    measured = [x for x in schema.names if any(x in shape.columns for shape in shapes)]
-    settings = replace(settings, figure=plot.checked_figures(settings.figure, grid, measured))
-    total = sum(shape.row_count for shape in shapes)
-    description = {
-        "config": asdict(replace(settings, model=study.name)),
-        "parameters": grid,
-        "functions": fingerprints(shapes),
-        "rows": total,
-        "device": jax.devices()[0].device_kind,
-        "device_count": jax.device_count(),
-    }
-
-    with ExitStack() as held:
-
-        def begin() -> list[int]:
-            proven = held.enter_context(store.claim(folder, description))
-            ends = Counter(row for x in store.stored_pieces(folder, total) for row in x[:2])
-            return [proven, *(row for row in ends if ends[row] == 1)]
-
-        # Runs of stored rows start and stop at these ends in turn.
-        proven, *ends = from_first_process(begin)
-        if ends and not proven:
-            check_sample(folder, shapes, ends, schema, total)
-        gaps = list(zip([0, *ends[1::2]], [*ends[::2], total], strict=True))
-        if jax.process_index() > 0:
-            for _ in run_tasks([task for gap in gaps for task in tasks_between(shapes, *gap)]):
-                pass
-            return None
-        done = sum(ends[1::2]) - sum(ends[::2])
-        with tqdm(total=total, initial=done, unit="trial", disable=not progress) as bar:
-            for start, stop in gaps:
-                steps = run_tasks(list(tasks_between(shapes, start, stop)))
-                with serial_blas():
-                    _record(steps, folder, start, schema, bar)
-        store.merge_parts(folder, schema, total)
-        if not store.has_summary(folder):
-            order = [*shapes[0].static, *shapes[0].traced, "trial"]
-            order += [name for name in grid if name not in order]
-            table = summary.summarize(folder / store.TRIALS, grid, order, measured)
-            store.write_table(folder / store.SUMMARY_TEXT, table)
-            plot.draw(folder, settings.figure, grid, table)
-            store.write_table(folder / store.SUMMARY, table)  # Last: it marks the sweep finished.
-    return store.load_sweep(folder)
+    settings = read_config(config)
+    chunk = chunk if chunk is None else positive_integer("chunk", chunk)
+    beside = [] if isinstance(config, Mapping) else [Path(config).parent]
+    named = [x for name in NAMED_FUNCTIONS for x in settings.grid.get(name, ())]
+    with modules_for([settings.model, *settings.metrics, *named], *beside, Path()):
+        functions = metrics, methods, noises
+        study = Study(model or settings.model, settings.metrics, *functions, settings.format)
+        return _run(study, settings, Path(out), chunk, progress)

@@ -1,8 +1,10 @@
 """Running any part of a sweep's rows, on every process."""
 
-from collections.abc import Callable, Iterator, Mapping
+import hashlib
+import json
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -10,70 +12,79 @@ import numpy as np
 from rvsd_jax.backend.code_cache import release_if_crowded
 from rvsd_jax.sweep.schedule import Shape
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 
 class Task(NamedTuple):
-    """Some instances of a shape whose rows start at ``offset``."""
+    """Some instances of a shape, each at the same noise levels."""
 
     shape: Shape
-    offset: int
-    numbers: range
+    numbers: np.ndarray
+    levels: np.ndarray
 
-    def places(self) -> np.ndarray:
-        """The numbers of its rows in the sweep."""
-        width = self.shape.width
-        return (self.offset + width * np.array(self.numbers)[:, None] + np.arange(width)).ravel()
+    @property
+    def chunk(self) -> int:
+        return self.shape.chunk(len(self.numbers), len(self.levels))
+
+    def lower(self) -> Any:
+        return self.shape.lower(self.chunk, len(self.levels))
 
 
-def tasks_between(shapes: list[Shape], start: int, stop: int) -> Iterator[Task]:
-    """The instances that give the rows from ``start`` up to ``stop``."""
-    offset = 0
-    for shape in shapes:
-        first, last = ((row - offset) // shape.width for row in (start, stop))
-        if numbers := range(max(0, first), min(shape.instances, last)):
-            yield Task(shape, offset, numbers)
-        offset += shape.row_count
+def tasks_for(shapes: list[Shape], wanted: np.ndarray) -> Iterator[Task]:
+    """The tasks that give exactly the rows of this mask."""
+    by_shape = wanted.reshape(len(shapes), -1, shapes[0].layout.width)
+    for shape, rows in zip(shapes, by_shape, strict=True):
+        left = rows.any(axis=1)
+        while left.any():
+            levels = rows[left.argmax()]
+            alike = (rows == levels).all(axis=1)
+            yield Task(shape, np.flatnonzero(alike), np.flatnonzero(levels))
+            left &= ~alike
 
 
 def run_tasks(tasks: list[Task]) -> Iterator[dict[str, np.ndarray]]:
-    """The rows a step at a time, computed one step ahead and compiled one shape ahead."""
+    """The rows a step at a time, computed one step ahead and compiled one task ahead."""
     with ThreadPoolExecutor(1) as compiler:
-        following = compiler.submit(tasks[0].shape.lower().compile) if tasks else None
-        for number, (shape, _, numbers) in enumerate(tasks, 1):
+        following = compiler.submit(tasks[0].lower().compile) if tasks else None
+        for number, task in enumerate(tasks, 1):
             assert following is not None
-            lowered = tasks[number].shape.lower() if number < len(tasks) else None
+            (shape, numbers, levels), chunk = task, task.chunk
+            lowered = tasks[number].lower() if number < len(tasks) else None
             call = following.result()
             release_if_crowded()  # Here no other thread is compiling.
             following = None if lowered is None else compiler.submit(lowered.compile)
-            output = call(shape.inputs(numbers[: shape.chunk]))
-            while numbers:
-                current, numbers, ready = numbers[: shape.chunk], numbers[shape.chunk :], output
-                output = call(shape.inputs(numbers[: shape.chunk])) if numbers else None
-                yield shape.rows(current, ready)
+            output = call(*shape.inputs(numbers, levels, chunk))
+            while len(numbers):
+                current, numbers, ready = numbers[:chunk], numbers[chunk:], output
+                output = call(*shape.inputs(numbers, levels, chunk)) if len(numbers) else None
+                yield shape.rows(current, levels, ready)
 
 
-def as_table(rows: Mapping[str, np.ndarray], schema: "pa.Schema") -> "pa.Table":
-    import pyarrow as pa
+def require_same_everywhere(description: Any) -> None:
+    """Refuse processes whose configs, functions or versions differ: their rows would be mixed."""
+    if jax.process_count() > 1:
+        from jax.experimental.multihost_utils import process_allgather
 
-    size = len(rows["trial"])
-    columns = [pa.array(rows[x]) if x in rows else pa.nulls(size) for x in schema.names]
-    return pa.table(columns, schema.names).cast(schema)
+        digest = hashlib.sha256(json.dumps(description).encode()).digest()
+        digests = process_allgather(np.frombuffer(digest, np.int32))
+        if others := np.flatnonzero((digests != digests[0]).any(axis=1)).tolist():
+            raise ValueError(
+                f"the config, the own functions or the versions of process {others[0]} differ "
+                "from those of process 0"
+            )
 
 
-def from_first_process(function: Callable[[], list[int]]) -> list[int]:
-    """Run on process 0, and give every process the result or a failure."""
+def from_first_process(function: Callable[[], np.ndarray], size: int) -> np.ndarray:
+    """Run on process 0, and give every process the mask of this size, or a failure."""
     if jax.process_count() == 1:
         return function()
     from jax.experimental.multihost_utils import broadcast_one_to_all
 
-    values, size = [], -1
+    words, failed = np.zeros(-(-size // 32), np.int32), True
     try:
         if jax.process_index() == 0:
-            size = len(values := function())
+            words.view(np.uint8)[: -(-size // 8)] = np.packbits(function())
+            failed = False
     finally:
-        size = int(broadcast_one_to_all(np.int32(size)))
-    if size < 0:
+        failed = bool(broadcast_one_to_all(np.int32(failed)))
+    if failed:
         raise ValueError("process 0 refused the folder; see its message")
-    return broadcast_one_to_all(np.array(values or [0] * size, np.int32)).tolist() if size else []
+    return np.unpackbits(broadcast_one_to_all(words).view(np.uint8), count=size).astype(bool)

@@ -1,251 +1,101 @@
-"""A sweep's folder. Every file appears whole or not at all, so a killed run can resume."""
+"""The rows in a sweep's folder: its table, and the parts that have not yet joined the table.
 
-import io
-import json
-import re
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
-from importlib import metadata
-from os import PathLike
+A part is deleted only once the table holds all its rows, and the table is replaced only by one
+that holds all of its own. So a kill at any moment loses no stored row.
+"""
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
-from rvsd_jax import __version__
 from rvsd_jax.files import atomic_write
-from rvsd_jax.sweep.config import FORMAT
+from rvsd_jax.sweep.layout import Layout
+from rvsd_jax.sweep.tables import TRIALS, as_table, opened, row_count, write_table
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
-MANIFEST, TRIALS, PARTS, LOCK = "manifest.json", "trials.parquet", "parts", ".lock"
-SUMMARY, SUMMARY_TEXT = "summary.parquet", "summary.csv"
+PARTS = "parts"
+_WINDOW = 2**17  # The rows that are sorted in memory at a time.
 
 
-class Piece(NamedTuple):
-    """A file that holds the rows from ``start`` up to ``stop``."""
+class _Piece(NamedTuple):
+    """A row group of a file, the span of its places, and whether the grid holds all its rows."""
 
-    start: int
-    stop: int
     path: Path
+    group: int
+    first: int
+    last: int
+    inside: bool
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    """A Parquet file. Its footer is written last, so one that is cut off does not open."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
+class Store:
+    """A folder's rows, seen from one grid. ``defaults`` fill parameters that older rows lack."""
 
-    try:
-        with pq.ParquetFile(path, page_checksum_verification=True) as file:
-            yield file
-    except (FileNotFoundError, PermissionError, MemoryError):
-        raise
-    except (pa.ArrowException, OSError):
-        raise ValueError(
-            f"{path} is cut off or damaged; delete it, and run the sweep again to redo it"
-        ) from None
+    def __init__(
+        self, folder: Path, layout: Layout, schema: pa.Schema, defaults: Mapping[str, Any]
+    ) -> None:
+        self.folder, self.layout, self.schema, self.defaults = folder, layout, schema, defaults
 
+    def table(self, columns: Mapping[str, Any]) -> pa.Table:
+        """These rows, with every column of the sweep."""
+        return as_table(columns, self.schema, self.defaults)
 
-def _read(path: Path) -> "pa.Table":
-    with _opened(path) as file:
-        return file.read()
+    def _read(self, file: Any, group: int, names: list[str]) -> pa.Table:
+        found = [name for name in names if name in file.schema_arrow.names]
+        rows = file.read_row_group(group, found, use_threads=False)
+        schema = pa.schema([self.schema.field(name) for name in names])
+        return as_table({name: rows[name] for name in found}, schema, self.defaults)
 
+    def scan(self) -> tuple[np.ndarray, list[_Piece]]:
+        """The mask of the rows that are stored, and where. Files that are cut off do not count."""
+        stored, pieces = np.zeros(self.layout.size, bool), []
+        for path in [self.folder / TRIALS, *sorted((self.folder / PARTS).glob("*.parquet"))]:
+            if row_count(path) is None:
+                continue
+            with opened(path) as file:
+                for group in range(file.num_row_groups):
+                    places = self.layout.places(self._read(file, group, self.layout.axes))
+                    inside = places[places >= 0]
+                    stored[inside] = True
+                    span = inside.min(initial=self.layout.size), inside.max(initial=-1)
+                    pieces.append(_Piece(path, group, *span, len(inside) == len(places)))
+        return stored, pieces
 
-def _row_count(path: Path) -> int | None:
-    """None for a file that is missing or cut off."""
-    with suppress(FileNotFoundError, ValueError), _opened(path) as file:
-        return file.metadata.num_rows
-    return None
+    def in_order(self, pieces: list[_Piece], wanted: np.ndarray) -> Iterator[pa.Table]:
+        """The rows of this mask, each once and in order, without holding the others."""
+        for start in range(0, len(wanted), _WINDOW):
+            stop, found = start + _WINDOW, []
+            for piece in pieces if wanted[start:stop].any() else ():
+                if piece.first < stop and piece.last >= start:
+                    with opened(piece.path) as file:
+                        rows = self._read(file, piece.group, self.schema.names)
+                    places = self.layout.places(rows)
+                    found.append(rows.filter((start <= places) & (places < stop) & wanted[places]))
+            if found:
+                rows = pa.concat_tables(found)
+                yield rows.take(np.unique(self.layout.places(rows), return_index=True)[1])
 
+    def write_part(self, rows: pa.Table) -> None:
+        """Store new rows."""
+        (self.folder / PARTS).mkdir(exist_ok=True)
+        write_table(self.folder / PARTS / f"{secrets.token_hex(8)}.parquet", rows)
 
-def _require_whole(path: Path, rows: int) -> None:
-    with _opened(path) as file:
-        found = file.metadata.num_rows
-    if found != rows:
-        raise ValueError(
-            f"{path} has {found:,} of the sweep's {rows:,} rows; move it away, and run the sweep "
-            "again to redo it"
-        )
-
-
-class Sweep(NamedTuple):
-    """A finished sweep. Its tables are read on demand, as ``pyarrow.Table``."""
-
-    folder: Path
-    manifest: dict[str, Any]
-
-    @property
-    def trials(self) -> "pa.Table":
-        """A row for each trial."""
-        return _read(self.folder / TRIALS)
-
-    @property
-    def summary(self) -> "pa.Table":
-        """A row for each point of the grid and each measured column."""
-        return _read(self.folder / SUMMARY)
-
-
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        version = manifest["format"]
-    except (OSError, ValueError, KeyError, TypeError):
-        raise ValueError(f"{folder} has no readable {MANIFEST}, so it holds no sweep") from None
-    if version != FORMAT:
-        raise ValueError(f"{folder} has format {version!r}, and this release reads format {FORMAT}")
-    return manifest
-
-
-def load_sweep(folder: str | PathLike[str]) -> Sweep:
-    """Open the folder of a finished sweep.
-
-    Args:
-        folder: The ``out`` of :func:`run_sweep` or of ``rvsd sweep``.
-
-    Returns:
-        A :class:`Sweep`, whose tables are read when asked for.
-
-    >>> load_sweep("results/noise").summary.to_pandas()  # doctest: +SKIP
-    """
-    sweep = Sweep(Path(folder), _read_manifest(Path(folder)))
-    if not (sweep.folder / SUMMARY).exists():
-        raise ValueError(f"the sweep in {folder} has not finished; run it again to resume")
-    with _opened(sweep.folder / SUMMARY):
-        if (sweep.folder / TRIALS).exists():  # Figures need only the summary.
-            _require_whole(sweep.folder / TRIALS, sweep.manifest["rows"])
-    return sweep
-
-
-def _identity(manifest: Mapping[str, Any]) -> dict[str, Any]:
-    """What decides the rows. Figures do not."""
-    config = manifest["config"]
-    settings = {name: config[name] for name in ("model", "trials", "seed", "metrics")}
-    return settings | manifest["parameters"] | {"own functions": bool(manifest["functions"])}
-
-
-def refusal(folder: Path, changed: str) -> ValueError:
-    """The error for a folder that holds another sweep."""
-    return ValueError(
-        f"{folder} holds a sweep with different {changed}; choose another folder, or undo the "
-        "change to resume"
-    )
-
-
-def _is_proven(folder: Path, stored: Mapping[str, Any], new: Mapping[str, Any]) -> bool:
-    """Whether the fingerprints show that the user's functions are as they were."""
-    if stored["functions"] == new["functions"]:
-        return new["functions"].get("complete", True)
-    # The same functions may trace differently under other versions or on other devices.
-    if all(stored.get(name) == new[name] for name in ("versions", "device", "device_count")):
-        raise refusal(folder, "own functions")
-    return False
-
-
-@contextmanager
-def claim(folder: Path, description: Mapping[str, Any]) -> Iterator[bool]:
-    """Hold a new folder or one with the same sweep; refuse any other, and change nothing in it.
-
-    Yields False if only running trials again can show that the user's functions are the same.
-    """
-    import filelock
-
-    manifest = json.loads(json.dumps(description))
-    # A run killed before its manifest leaves only hidden files.
-    if folder.exists() and any(not x.name.startswith(".") for x in folder.iterdir()):
-        _read_manifest(folder)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = filelock.FileLock(folder / LOCK).acquire(blocking=False)
-    except filelock.Timeout:
-        raise ValueError(f"another sweep is running in {folder}") from None
-    with lock:
-        versions = {x: metadata.version(x) for x in ("jax", "jaxlib", "numpy", "pyarrow")}
-        versions["rvsd-jax"] = __version__
-        manifest, proven = {"format": FORMAT, "versions": versions, **manifest}, True
-        if (folder / MANIFEST).exists():
-            stored = _read_manifest(folder)
-            old, new = _identity(stored), _identity(manifest)
-            if changed := [name for name in old | new if old.get(name) != new.get(name)]:
-                raise refusal(folder, ", ".join(changed))
-            proven = _is_proven(folder, stored, manifest)
-        else:
-            with atomic_write(folder / MANIFEST, replace=False) as file:
-                file.write(json.dumps(manifest, indent=1).encode())
-        for leftover in (*folder.glob(".*.partial"), *folder.glob(f"{PARTS}/.*.partial")):
-            leftover.unlink()
-        yield proven
-
-
-def stored_pieces(folder: Path, total: int) -> list[Piece]:
-    """The whole table, or else the parts in order. Files that are cut off do not count."""
-    if _row_count(folder / TRIALS) is not None:
-        _require_whole(folder / TRIALS, total)
-        return [Piece(0, total, folder / TRIALS)]
-    pieces, end = [], 0
-    for path in sorted((folder / PARTS).glob("*.parquet")):
-        if named := re.fullmatch(r"(\d+)-(\d+)", path.stem):
-            start, stop = map(int, named.groups())
-            if end <= start < stop <= total and _row_count(path) == stop - start:
-                pieces.append(Piece(start, end := stop, path))
-    return pieces
-
-
-def take(piece: Piece, places: np.ndarray) -> "pa.Table":
-    """Some of a piece's rows, by their numbers in the sweep, without holding the others."""
-    import pyarrow.dataset
-
-    with _opened(piece.path):
-        return pyarrow.dataset.dataset(piece.path).take(places - piece.start)
-
-
-def write_table(path: Path, table: "pa.Table") -> None:
-    """Write a .parquet or .csv file."""
-    import pyarrow.csv
-    import pyarrow.parquet as pq
-
-    with atomic_write(path, replace=True) as file:
-        if path.suffix == ".csv":
-            pyarrow.csv.write_csv(table, file)
-        else:
-            pq.write_table(table, file, write_page_checksum=True)
-
-
-def has_summary(folder: Path) -> bool:
-    """Whether both of the summary's files are there, and neither is cut off."""
-    import pyarrow.csv
-
-    if _row_count(folder / SUMMARY) is None or not (folder / SUMMARY_TEXT).exists():
-        return False
-    whole, text = io.BytesIO(), (folder / SUMMARY_TEXT).read_bytes()
-    pyarrow.csv.write_csv(_read(folder / SUMMARY), whole)
-    # A file that its owner has edited is left as it is.
-    return text == whole.getvalue() or not whole.getvalue().startswith(text)
-
-
-def write_part(folder: Path, start: int, table: "pa.Table") -> None:
-    """Store the rows from ``start``."""
-    (folder / PARTS).mkdir(exist_ok=True)
-    write_table(folder / PARTS / f"{start:010}-{start + len(table):010}.parquet", table)
-
-
-def merge_parts(folder: Path, schema: "pa.Schema", total: int) -> None:
-    """Join the parts into one table, one at a time, and only then delete them."""
-    import pyarrow.parquet as pq
-
-    if _row_count(folder / TRIALS) is None:
-        pieces = stored_pieces(folder, total)
-        if sum(piece.stop - piece.start for piece in pieces) < total:
-            raise ValueError(f"rows were lost from {folder / PARTS}; run the sweep again")
-        (folder / SUMMARY).unlink(missing_ok=True)  # It describes the table being replaced.
-        with (
-            atomic_write(folder / TRIALS, replace=True) as file,
-            pq.ParquetWriter(file, schema, write_page_checksum=True) as writer,
-        ):
-            for piece in pieces:
-                with _opened(piece.path) as part:
-                    rows = part.read(use_threads=False)
-                writer.write_table(rows.cast(schema))
-    shutil.rmtree(folder / PARTS, ignore_errors=True)
+    def merge(self, before_replacing: Callable[[], None]) -> None:
+        """Write every row of the grid to the table, and then delete the parts that it holds."""
+        stored, pieces = self.scan()
+        if not stored.all():
+            raise ValueError(f"rows were lost from {self.folder / PARTS}; run the sweep again")
+        with atomic_write(self.folder / TRIALS, replace=True) as file:
+            with pq.ParquetWriter(file, self.schema, write_page_checksum=True) as writer:
+                for rows in self.in_order(pieces, stored):
+                    writer.write_table(rows)
+            before_replacing()
+        kept = {piece.path for piece in pieces if not piece.inside}
+        for path in set((self.folder / PARTS).glob("*.parquet")) - kept:
+            path.unlink()
+        with suppress(OSError):
+            (self.folder / PARTS).rmdir()

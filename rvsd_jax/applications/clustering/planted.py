@@ -73,7 +73,7 @@ class PlantedSubspaces:
         )
 
 
-def _symmetric_power(basis: Matrix, degree: int) -> Matrix:
+def symmetric_power(basis: Matrix, degree: int) -> Matrix:
     """A basis of Sym^degree of a subspace: the products of that many of its linear forms."""
     if degree == 1:
         return basis
@@ -82,13 +82,13 @@ def _symmetric_power(basis: Matrix, degree: int) -> Matrix:
     factors, last = np.array([(columns[term[:-1]], term[-1]) for term in terms(dim, degree)]).T
     # Multiplying by a variable is the transpose of differentiating by it.
     times_variable = partial_derivatives(n, degree, basis.dtype)
-    lower = _symmetric_power(basis, degree - 1)
+    lower = symmetric_power(basis, degree - 1)
     return einsum("ied,ik,ek->dk", times_variable, basis[:, last], lower[:, factors])
 
 
 @partial(jax.jit, static_argnums=1)
 def _true_blocks(bases: list[Matrix], degree: int) -> Blocks:
-    u, v = ([_symmetric_power(basis, power) for basis in bases] for power in (degree, degree - 1))
+    u, v = ([symmetric_power(basis, power) for basis in bases] for power in (degree, degree - 1))
     return Blocks.from_subspaces(u, v)
 
 

@@ -30,11 +30,12 @@ def _rows(groups: list[list[View]]) -> list[list[View]]:
 
 
 def _legend_lines(figure: Figure) -> dict[int, int]:
-    """For each row of panels that has legends, the entries of the longest."""
+    """For each row of panels that has legends, the lines of the longest."""
     lines: dict[int, int] = defaultdict(int)
     for axes in figure.axes:
         if (legend := axes.get_legend()) and (place := axes.get_subplotspec()):
-            lines[place.rowspan.start] = max(lines[place.rowspan.start], len(legend.texts))
+            count = sum(len(text.get_text().splitlines()) for text in legend.texts)
+            lines[place.rowspan.start] = max(lines[place.rowspan.start], count)
     return lines
 
 

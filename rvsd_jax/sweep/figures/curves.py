@@ -52,10 +52,15 @@ def fit_row(view: View, quantity: str, series: Point, values: np.ndarray) -> Fit
     }
 
 
-def _exponent_text(fit: Fit) -> str:
-    text = interval(Estimate(fit["exponent"], fit["exponent_low"], fit["exponent_high"]))
-    extent = f", over {style.number(fit['x_from'])} to {style.number(fit['x_to'])}"
-    return f"exponent {text}{extent * (not np.isnan(fit['exponent']))}"
+def _exponent_entries(fits: list[Fit], marks: list[Marks]) -> list[tuple[str, Marks]]:
+    """Each exponent with its interval, under the range that it was fitted over."""
+    entries, last = [], None
+    for fit, line in zip(fits, marks, strict=True):
+        estimate = Estimate(fit["exponent"], fit["exponent_low"], fit["exponent_high"])
+        if not np.isnan(estimate.value) and last != (last := (fit["x_from"], fit["x_to"])):
+            entries.append((f"exponent, {' to '.join(map(style.number, last))}:", style.NOTE))
+        entries.append((interval(estimate), line))
+    return entries
 
 
 def _draw_series(
@@ -106,7 +111,7 @@ def draw_curves(axes: Axes, view: View) -> list[Fit]:
     if joined and panel.xlim:
         xs = [x for x in xs if panel.xlim[0] <= x <= panel.xlim[1]] or xs
     x = np.array(xs if joined else range(len(xs)), float)
-    quantities, exponents, fits, heights = [], [], [], []
+    quantities, fitted, fits, heights = [], [], [], []
     for number, quantity in enumerate(panel.y):
         curves, first = _curves(view, quantity, xs), number == 0
         heights.append(curves[:, 0].ravel())
@@ -123,9 +128,9 @@ def draw_curves(axes: Axes, view: View) -> list[Fit]:
             _draw_series(axes, x + aside, curves[k], marks, first, joined)
             if values is not None and joined:
                 fits.append(fit_row(view, quantity, view.series[k], values))
-                exponents.append((_exponent_text(fits[-1]), marks))
+                fitted.append(marks)
         label = view.label(quantity) + ("" if present else " (nowhere finite)")
         quantities.append((label, marks if len(present) == 1 else line | black))
     _set_axes(axes, view, xs, np.concatenate(heights))
-    style.legend_below(axes, quantities * (len(quantities) > 1) + exponents)
+    style.legend_below(axes, quantities * (len(quantities) > 1) + _exponent_entries(fits, fitted))
     return fits

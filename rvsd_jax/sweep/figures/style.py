@@ -1,5 +1,6 @@
 """What all panels share: marks that survive grey print, scales, ticks, and legends off the data."""
 
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,6 +28,9 @@ SETTINGS: Any = {
 }
 DASHES = ("-", (0, (5, 2)), (0, (1, 1.3)), (0, (6, 1.5, 1, 1.5)), (0, (6, 1.5, 1, 1.5, 1, 1.5)))
 _MOST_TICKS = 6
+_LEGEND_WIDTH = 38  # In characters.
+NOTE: Marks = {"linestyle": "none"}
+"""For an entry of a legend that has only words."""
 _MARKERS = "so^Dv<>ph"
 
 
@@ -73,8 +77,10 @@ def set_scale(axes: Axes, side: str, scale: str, values: Any, limits: list[float
         axis.set_minor_formatter(ticker.NullFormatter())
         if high < 300 * low:
             subs = (1, 2, 5) if high < 30 * low else (1, 3)
-            fine = high < 6 * low
-            axis.set_major_locator(ticker.MaxNLocator(4) if fine else ticker.LogLocator(subs=subs))
+            axis.set_major_locator(ticker.LogLocator(subs=subs))
+            if high < 6 * low:
+                axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
+                axis.set_minor_locator(ticker.NullLocator())
             axis.set_major_formatter(ticker.FuncFormatter(lambda x, _: number(x)))
         else:
             axis.get_major_locator().set_params(numticks=_MOST_TICKS)
@@ -97,12 +103,14 @@ def number(value: Any) -> str:
 
 
 def legend_below(axes: Axes, entries: list[tuple[str, Marks]]) -> None:
-    """A legend under the label of the x axis, where it can cover nothing."""
+    """A legend under the label of the x axis, where it can cover nothing, and no wider than it."""
     if entries:
-        under = axes.transAxes + ScaledTranslation(0, -0.5, axes.figure.dpi_scale_trans)
+        under = axes.transAxes + ScaledTranslation(0, -0.6, axes.figure.dpi_scale_trans)
         handles = [Line2D([], [], **marks) for _, marks in entries]
-        labels = [label for label, _ in entries]
-        axes.legend(handles, labels, loc="upper left", bbox_to_anchor=(0, 0), bbox_transform=under)
+        # A formula is short in print, and must not be broken.
+        labels = [x if "$" in x else textwrap.fill(x, _LEGEND_WIDTH) for x, _ in entries]
+        place: Any = {"bbox_to_anchor": (0, 0), "bbox_transform": under, "borderaxespad": 0}
+        axes.legend(handles, labels, loc="upper left", borderpad=0, **place)
 
 
 def extent(axes: Axes) -> float:

@@ -10,6 +10,7 @@ from rvsd_jax.sweep.figures.view import View
 from rvsd_jax.sweep.fits import has_logarithm, medians, tail_exponent
 
 _MOST_POINTS = 200  # Of one curve, spaced evenly on the log scale.
+_LAW: style.Marks = {"color": "black", "linewidth": 0.8, "linestyle": style.DASHES[1]}
 
 
 def draw_tails(axes: Axes, view: View) -> list[Fit]:
@@ -18,6 +19,7 @@ def draw_tails(axes: Axes, view: View) -> list[Fit]:
     upper, values = panel.tail == "upper", view.cells.values(quantity)
     xs = fitted_values(panel, view.grid[panel.x]) or view.grid[panel.x]
     fits, entries, ratios = [], [], [np.ones(1)]
+    least = min(1 / values.shape[-1], panel.tail_share) / 1.5
     for series in view.series:
         trials = view.trials(values, series, xs)
         trials = trials[has_logarithm(medians(trials))]
@@ -34,14 +36,20 @@ def draw_tails(axes: Axes, view: View) -> list[Fit]:
         tail = dict(zip(names, estimate, strict=True))
         extent = {"tail": panel.tail, "tail_share": panel.tail_share}
         fits.append(fit_row(view, quantity, series, values) | tail | extent)
-        share = f"{'highest' if upper else 'lowest'} {100 * panel.tail_share:g}%"
-        entries.append((f"exponent {interval(estimate)}, {share}", marks))
-    least = min(1 / values.shape[-1], panel.tail_share) / 1.5
+        entries.append((interval(estimate), marks))
+        # The fitted law, from where the fit begins.
+        ends = np.nanquantile(trials, abs(upper - panel.tail_share), 1, method="nearest") / medians(
+            trials
+        )
+        chances = np.array([panel.tail_share, least])
+        law = (chances / panel.tail_share) ** ((-1 if upper else 1) / estimate.value)
+        axes.plot(np.median(ends) * law, chances, **_LAW)
+    share = f"{'highest' if upper else 'lowest'} {100 * panel.tail_share:g}%"
     axes.axhspan(least, panel.tail_share, color="0.94", zorder=0)
     style.set_scale(axes, "x", "log", np.concatenate(ratios), None)
     style.set_scale(axes, "y", "log", [], [least, 0.6])
     axes.set_xlabel(f"t, a curve for each {view.label(panel.x)}")
     axes.set_ylabel(f"P({view.label(quantity)} {'>' if upper else '<'} t × median)")
     axes.grid(alpha=0.25)
-    style.legend_below(axes, entries)
+    style.legend_below(axes, [(f"exponent, {share}:", _LAW), *entries])
     return fits

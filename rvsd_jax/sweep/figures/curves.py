@@ -54,11 +54,12 @@ def fit_row(view: View, quantity: str, series: Point, values: np.ndarray) -> Fit
 
 def _exponent_entries(fits: list[Fit], marks: list[Marks]) -> list[tuple[str, Marks]]:
     """Each exponent with its interval, under the range that it was fitted over."""
-    entries, last = [], None
+    entries, heading = [], ""
     for fit, line in zip(fits, marks, strict=True):
         estimate = Estimate(fit["exponent"], fit["exponent_low"], fit["exponent_high"])
-        if not np.isnan(estimate.value) and last != (last := (fit["x_from"], fit["x_to"])):
-            entries.append((f"exponent, {' to '.join(map(style.number, last))}:", style.NOTE))
+        extent = f"exponent, {style.number(fit['x_from'])} to {style.number(fit['x_to'])}:"
+        if not np.isnan(estimate.value) and extent != heading:
+            entries.append((heading := extent, style.NOTE))
         entries.append((interval(estimate), line))
     return entries
 

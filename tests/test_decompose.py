@@ -84,6 +84,12 @@ def test_large_problems_with_unequal_or_many_blocks():
     np.testing.assert_allclose(np.abs(true.T @ out.u_basis).max(axis=1), 1, atol=1e-12)
 
 
+def test_a_large_problem_bears_heavy_noise():
+    """One element of the algebra gives an error of 1 here, so a restart must find all of it."""
+    truth = plant(0, (3, 9, 20, 31), m=6, noise=0.05)
+    assert error(rv.decompose(truth.operators, 4), truth) < 0.3
+
+
 @pytest.mark.parametrize("coupling", [1, 1e-2, 0], ids=["wide", "narrow", "degenerate"])
 def test_null_space_of_middling_size_whatever_the_gap(coupling):
     """At this size a matrix-free attempt comes first, and must know when to give way."""

@@ -104,6 +104,19 @@ def test_a_plain_call_traces_once_for_each_shape(monkeypatch):
         assert rv.decompose(plant(seed, (1, 2), m=4).operators, 2, method="published").ok
 
 
+def test_an_easy_call_compiles_no_restart_and_another_key_nothing(caplog):
+    operators, keys = plant(0, (1, 2), m=3, noise=1e-6).operators, [None, jax.random.key(1)]
+    logs = []
+    for key in keys:
+        caplog.clear()
+        with jax.log_compiles():
+            assert rv.decompose(operators, 2, key=key).status == 0
+        logs.append(caplog.text)
+    assert "_from_first_start" in logs[0]
+    assert "_from_best_start" not in logs[0] and "_examined" not in logs[0]
+    assert "Compiling" not in logs[1]
+
+
 def test_repeated_plain_calls_compile_nothing(caplog):
     truth = plant(0, (1, 2))
     instance = partial(rv.Instance.of, truth.operators, truth.u, truth.v)

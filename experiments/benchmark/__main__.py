@@ -1,5 +1,12 @@
 """Run sections of the benchmark, and print Markdown tables."""
 
+# ruff: noqa: E402
+import os
+
+# Some machines pin OpenBLAS to an old kernel, which slows the peers. It reads these as it loads.
+for variable in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+    os.environ.pop(variable, None)
+
 import argparse
 from functools import partial
 from pathlib import Path
@@ -16,6 +23,7 @@ from experiments.benchmark import (
     interfaces,
     lowrank,
     sectors,
+    speed,
 )
 from experiments.benchmark.timing import describe_machine
 from rvsd_jax.text import require_known
@@ -28,11 +36,10 @@ parser.add_argument(
 parser.add_argument("sections", nargs="*", metavar="SECTION", help="default: all")
 args = parser.parse_args()
 sections = {
-    "batched": core.batched,
+    "speed": speed.main,
     "single": core.single,
     "awkward": core.awkward,
     "gradients": core.gradients,
-    "compiling": core.compiling,
     "blocks": partial(blocks.main, args.data),
     "sectors": partial(sectors.main, args.data),
     "lowrank": partial(lowrank.main, args.data),
@@ -44,7 +51,7 @@ sections = {
 }
 require_known("section", args.sections, sections)
 jax.config.update("jax_enable_x64", True)
-if "batched" in (args.sections or sections):
+if "speed" in (args.sections or sections):
     jax.config.update("jax_num_cpu_devices", psutil.cpu_count())
 describe_machine()
 for name in args.sections or sections:

@@ -41,28 +41,7 @@ def keeping(results: list[Any], call: Any, *args: Any) -> None:
     results.append(jax.block_until_ready(call(*args)))
 
 
-def batched(size: int = 512) -> None:
-    columns = "µs a trial", "SciPy µs", "ratio", "sharded ratio", "error", "compile s", "MB"
-    header(f"jit(vmap(decompose)) over {size} trials", "blocks", "m", "method", *columns)
-    mesh, spec = jax.sharding.Mesh(np.array(jax.devices()), ("trials",)), jax.P("trials")
-    for dims, m in (((3, 3, 3), 5), ((4, 4, 4), 5), ((6, 6, 6, 6), 6)):
-        truth = plant_batch(dims, m, size)
-        spread = jax.device_put(truth.operators, jax.NamedSharding(mesh, spec))
-        for method in METHODS:
-            solve = jax.vmap(partial(rv.decompose, num_blocks=len(dims), method=method))
-            call, compiling, memory = compiled(solve, truth.operators)
-            sharded = jax.shard_map(
-                solve, mesh=mesh, in_specs=spec, out_specs=spec, check_vma=False
-            )
-            shared = jax.jit(sharded).lower(spread).compile()
-            peer = best_threads(dense_null_space, np.asarray(truth.operators[0]), len(dims))
-            each, across = seconds(call, truth.operators) / size, seconds(shared, spread) / size
-            median = jnp.nanmedian(jax.vmap(error)(call(truth.operators), truth))
-            times = each * 1e6, peer * 1e6, peer / each, peer / across
-            row(dims, m, method, *times, median, compiling, memory)
-
-
-def single(sizes: tuple[int, ...] = (128, 256, 1024)) -> None:
+def single(sizes: tuple[int, ...] = (128, 256), methods: Any = METHODS[1:]) -> None:
     columns = "n", "method", "s", "eigsh s", "ratio", "products", "error", "compile s", "MB"
     header(
         "One problem, m = 6, 8 blocks of unknown size (median of 3 problems; one at n = 1024)",
@@ -79,7 +58,7 @@ def single(sizes: tuple[int, ...] = (128, 256, 1024)) -> None:
             if n <= 128
             else None
         )
-        for method in (m for m in METHODS if m != "published"):
+        for method in methods:
             solve = partial(rv.decompose, num_blocks=8, method=method)
             call, compiling, memory = compiled(solve, truths[0].operators)
             times, errors = [], []
@@ -93,37 +72,21 @@ def single(sizes: tuple[int, ...] = (128, 256, 1024)) -> None:
 
 
 def gradients() -> None:
-    columns = "blocks", "batch", "method", "forward ms", "gradient ms", "ratio", "compile s"
+    columns = "blocks", "method", "forward ms", "gradient ms", "ratio", "compile s"
     header("The gradient of a loss on the projectors", *columns)
-    for dims, size in (((3, 3, 3), 512), ((6, 6, 6, 6), 1), ((16,) * 8, 1)):
-        operators = plant_batch(dims, 6, size).operators
+    for dims in ((6,) * 4, (16,) * 8):
+        data = plant(jax.random.key(2027), dims, 6).operators
         for method in METHODS if sum(dims) < 100 else METHODS[1:]:
 
             def loss(b: jax.Array, dims: Any = dims, method: Any = method) -> jax.Array:
                 return jnp.sum(rv.decompose(b, dims=dims, method=method).u_projectors[0] ** 2)
 
-            over, data = (jax.vmap, operators) if size > 1 else (lambda f: f, operators[0])
-            forward, backward = compiled(over(loss), data), compiled(over(jax.grad(loss)), data)
+            forward, backward = compiled(loss, data), compiled(jax.grad(loss), data)
             times = [1e3 * seconds(x.call, data) for x in (forward, backward)]
-            row(
-                f"{len(dims)} × {dims[0]}",
-                size,
-                method,
-                *times,
-                times[1] / times[0],
-                backward.seconds,
-            )
+            row(f"{len(dims)} × {dims[0]}", method, *times, times[1] / times[0], backward.seconds)
 
 
-def compiling() -> None:
-    header("Seconds to trace and compile, blocks (3, 3, 3)", "m", "batch", *METHODS)
-    for m, size in ((5, 4096), (200, 64)):
-        shape = jax.ShapeDtypeStruct((size, m, 9, 9), float)
-        solvers = [jax.vmap(partial(rv.decompose, num_blocks=3, method=x)) for x in METHODS]
-        row(m, size, *(compiled(solve, shape).seconds for solve in solvers))
-
-
-def awkward() -> None:
+def awkward(only: str = "") -> None:
     comparison_header(
         "Plain calls on inputs that nothing was tuned to; the peer finds A's null space"
     )
@@ -136,7 +99,7 @@ def awkward() -> None:
         ("complex (4, 6, 9)", (4, 6, 9), 5, "complex128"),
         ("100 blocks of 1", (1,) * 100, 6, "float64"),
     )
-    for name, dims, m, dtype in cases:
+    for name, dims, m, dtype in (case for case in cases if only in case[0]):
         truth, count = plant(jax.random.key(7), dims, m, dtype=dtype), len(dims)
         # ARPACK takes many minutes over 100 close values, so it is asked for only one.
         dense = len(truth.u_basis) < 50

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 
 import jax
 import psutil
-from threadpoolctl import threadpool_limits
+import scipy.linalg  # noqa: F401  (loads the BLAS that the peers and jaxlib call)
+from threadpoolctl import threadpool_info, threadpool_limits
 
 
 def seconds(function: Callable[..., Any], *args: Any, budget: float = 1.5) -> float:
@@ -71,6 +72,10 @@ def compiled(function: Callable[..., Any], *args: Any) -> Compiled:
 def describe_machine() -> None:
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device}, {psutil.cpu_count()} cores, {platform.machine()}")
+    for x in threadpool_info():
+        if x["user_api"] == "blas":
+            kernel = x.get("architecture", "unknown")
+            print(f"{x['internal_api']} {x['version']} with the kernel {kernel}")
 
 
 def header(title: str, *columns: str) -> None:

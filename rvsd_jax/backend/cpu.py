@@ -1,12 +1,15 @@
 """Sizes at which one way of computing overtakes another on a CPU.
 
 They were measured on two cores of an AMD EPYC with JAX 0.10, and depend on caches, on LAPACK and
-on XLA's cost for each operation. Only the first two change an answer beyond rounding: one selects
-an algorithm, and the other a default tolerance.
+on XLA's cost for each operation. Only the first three change an answer beyond rounding: two select
+an algorithm, and one a default tolerance.
 """
 
 DENSE_UP_TO = 32
 """Up to this dim U, the whole null space of the adjoint operator is cheap to find by Cholesky."""
+
+NULL_VECTOR_ENTRIES = 2**23
+"""Up to this s · dim U², the restarts of a large problem find all s null vectors, in about 1 GB."""
 
 QUICK_FIT_UP_TO = 128
 """Up to this dim U, a least-squares fit to eight digits takes a fraction of a second."""
@@ -14,11 +17,21 @@ QUICK_FIT_UP_TO = 128
 FACTOR_CHUNK_ENTRIES = 2**17
 """The Cholesky factors of one chunk of a batch stay in cache if they hold this many entries."""
 
-FIT_CHUNK_ENTRIES = 2**13
-"""The entries in one chunk of least-squares fits, which iterates until its slowest is done."""
+FEWEST_LANES, LANES = 16, 40
+"""The problems that a batch takes at once: at least the first number, and the second or a few more
+if it has them. LLVM unrolls a shorter loop over the lanes into scalar code."""
+
+LANE_ENTRIES = 2**11
+"""Up to this size of a problem's largest array, products are quicker in lanes than one by one."""
+
+UNROLLED_TERMS = 16
+"""A longer sum of products runs out of registers."""
 
 SWEEP_CHUNK_ROWS, SWEEP_CHUNK_ENTRIES = 512, 2**18
 """The most trials, and entries of their operators, that a device takes in one step of a sweep."""
+
+BRIEF_SWEEP_ENTRIES = 2**19
+"""With fewer entries in all its trials, a sweep would take longer to optimise than to run."""
 
 ARITHMETIC_BOUND_ENTRIES = 2**13
 """Products with a larger stack are bound by arithmetic, so single precision speeds them up."""

@@ -8,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike
 from jaxtyping import Inexact
 
+from rvsd_jax.backend.compiling import quick_jit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.options import check_operators
@@ -18,7 +19,7 @@ from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.shapes import Integer, OnU, OnV, Operators, Stack
 from rvsd_jax.linalg.whitening import Frame
 
-_whiten = jax.jit(whitening.whiten, static_argnums=1)
+_whiten = quick_jit(whitening.whiten, static_argnums=1)
 
 
 @jax.tree_util.register_dataclass

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jaxtyping import Inexact, Int
 
+from rvsd_jax.backend.compiling import quick_jit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.blocks import Blocks, in_order
@@ -95,9 +96,9 @@ def eigen_split(
     return _split(replace(space, d=d, e=e), sizes, bool(spaced), evenness, key)
 
 
-@partial(jax.jit, static_argnums=(1, 2))
+@partial(quick_jit, static_argnums=(1, 2))
 def _split(
-    space: NullSpace, sizes: Sizes | None, spaced: bool, evenness: Scalar, key: Array | None
+    space: NullSpace, sizes: Sizes | None, spaced: bool, evenness: Scalar | float, key: Array | None
 ) -> Split:
     if space.margins is None:  # A caller's own basis need not be orthonormal.
         space = NullSpace(*orthonormal_pairs(space), None, space.frame)
@@ -125,7 +126,7 @@ def _split(
     )
 
 
-@partial(jax.jit, static_argnums=1)
+@partial(quick_jit, static_argnums=1)
 def _unfold(space: FactoredNullSpace, sizes: Sizes | None) -> Split:
     """The split of a factored space: its eigenvectors in order, with the whitening undone."""
     blocks, sizes_match = space.eigenvectors, jnp.asarray(True)
@@ -186,7 +187,7 @@ def _trace(matrices: Projectors) -> Inexact[Array, " s"]:
     return jnp.sum(jnp.diagonal(matrices, axis1=1, axis2=2), axis=1)
 
 
-def _ranks(projectors: Projectors, evenness: Scalar) -> Int[Array, " s"]:
+def _ranks(projectors: Projectors, evenness: Scalar | float) -> Int[Array, " s"]:
     """The traces, rounded so that each is at least 1 and they add up to the dimension."""
     count, dim, _ = projectors.shape
     spare = jnp.maximum(jnp.nan_to_num(_trace(projectors).real) - 1, 0) + 1e-3

@@ -25,10 +25,10 @@ class Fit(NamedTuple):
     split: Split
     """In the coordinates of the data."""
     blocks: Stack
-    u_dual: Matrix
-    """The pseudo-inverse of ``split.u_basis``."""
     residual: Scalar
     uncertainty: Scalar
+    u_dual: Matrix | None = None
+    """The pseudo-inverse of ``split.u_basis``, if it is at hand."""
 
 
 def relative_misfit(data: Stack, left: Matrix, blocks: Stack, right: Matrix) -> Scalar:
@@ -49,21 +49,23 @@ def read_blocks(problem: Problem, split: Split, blocks: Stack | None = None) -> 
     u_dual = dagger(u.embed(dagger(inverse(split.u_basis))))
     split = replace(split, u_basis=u.embed(split.u_basis), v_basis=v.embed(split.v_basis))
     residual = relative_misfit(problem.data, split.v_basis, blocks, u_dual)
-    return Fit(split, blocks, u_dual, residual, verdict.split_uncertainty(problem, split))
+    return Fit(split, blocks, residual, verdict.split_uncertainty(problem, split), u_dual)
 
 
-def confirm_margins(problem: Problem, fit: Fit, bases: Blocks) -> Fit:
-    """Measure the margins at ``bases``, for a split that has none or may not belong to the data."""
-    (u, v), claimed = problem.found, fit.split
+def confirm_margins(problem: Problem, claimed: Split, bases: Blocks) -> tuple[Split, Scalar]:
+    """Measure the margins at ``bases``, for a split that has none or may not belong to the data.
+
+    Returns the split with the margins that stand, and its uncertainty.
+    """
+    u, v = problem.found
     square = replace(
         bases, u_basis=u.coordinates(bases.u_basis), v_basis=v.coordinates(bases.v_basis)
     )
     margins = measure_margins(problem.stack, square)
     split = replace(claimed, margins=margins, defect=jnp.zeros_like(claimed.defect))
-    measured = fit._replace(split=split, uncertainty=verdict.split_uncertainty(problem, split))
-    if claimed.margins is None:
-        return measured
-    return select(verdict.contradicts(problem, split, claimed), measured, fit)
+    if claimed.margins is not None:
+        split = select(verdict.contradicts(problem, split, claimed), split, claimed)
+    return split, verdict.split_uncertainty(problem, split)
 
 
 def report(problem: Problem, fit: Fit) -> Decomposition:

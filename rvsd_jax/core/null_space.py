@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Inexact
 
+from rvsd_jax.backend.compiling import quick_jit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.adjoint import AdjointOperator
@@ -24,7 +25,7 @@ from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Sizes
 from rvsd_jax.linalg.stacks import dimensions
 from rvsd_jax.linalg.whitening import Frame, balance, whiten
-from rvsd_jax.solvers.eigenspace import lowest_eigenspace
+from rvsd_jax.solvers.eigenspace import Search, lowest_eigenspace
 from rvsd_jax.solvers.normal_form import FullForm, ReducedForm
 from rvsd_jax.solvers.one_element import common_eigenbasis
 
@@ -122,7 +123,8 @@ def null_space(
     reduced: bool = ...,
     solver: Solver,
     dims: Dims | None = ...,
-    tol: float = ...,
+    tol: float | None = ...,
+    escalate: bool = ...,
     key: Array | None = ...,
 ) -> NullSpace | FactoredNullSpace: ...
 @entry_point
@@ -134,7 +136,8 @@ def null_space(
     reduced: bool = False,
     solver: Solver = "auto",
     dims: Dims | None = None,
-    tol: float = START_TOL,
+    tol: float | None = None,
+    escalate: bool = True,
     key: Array | None = None,
 ) -> NullSpace | FactoredNullSpace:
     """The span of the ``num_blocks`` lowest right singular vectors of an adjoint operator.
@@ -150,7 +153,11 @@ def null_space(
             eigenvectors by Gauss–Newton steps, so its cost does not grow with s, but it needs
             distinct blocks and bears less noise.
         dims: The block sizes, if they are known. They only make "element" quicker.
-        tol: "element" stops at this share of the residual. The others go on to rounding.
+        tol: The share of the residual at which "iterative" and "element" stop. If it is None,
+            "element" stops at 0.03, which serves to start a fit, and "iterative" goes on to
+            rounding, as "dense" always does.
+        escalate: Whether "dense" and "element" go on in the working precision if their steps in
+            single precision fall short. If not, ``converged`` says whether those were enough.
         key: For the random element of "element". None stands for one fixed key.
 
     Returns:
@@ -170,16 +177,19 @@ def null_space(
         raise ValueError(f"operators of this size have room for {most} null vectors, not {count}")
     sizes = check_sizes(dims, (count, dim_u, dim_v))
     solver = choose_solver(solver, dimensions(stack), stack.dtype, count)
+    tol, escalate = check_tol(tol), bool(escalate)
     if solver == "element":
-        return _factored(operator, count, sizes, check_tol(tol), key)
-    return _explicit(operator, count, bool(reduced), solver == "dense")
+        return _factored(operator, count, sizes, START_TOL if tol is None else tol, escalate, key)
+    if solver == "dense":
+        return _explicit(operator, count, bool(reduced), Search(True, escalate=escalate))
+    return _explicit(operator, count, bool(reduced), Search(False, tol=tol or 0.0))
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _explicit(operator: AdjointOperator, count: int, reduced: bool, dense: bool) -> NullSpace:
+@partial(quick_jit, static_argnums=(1, 2, 3))
+def _explicit(operator: AdjointOperator, count: int, reduced: bool, search: Search) -> NullSpace:
     stack, frame = operator.stack, operator.frame
     form = ReducedForm.of(stack, orthonormal=frame is not None) if reduced else FullForm.of(stack)
-    found = lowest_eigenspace(form, count, dense)
+    found = lowest_eigenspace(form, count, search)
     maps = frame or lax.stop_gradient((form.coupling.u_map, form.coupling.v_map))
     floor, gap = jnp.sqrt(found.last), jnp.sqrt(found.following)
     margins = Margins(
@@ -189,12 +199,17 @@ def _explicit(operator: AdjointOperator, count: int, reduced: bool, dense: bool)
     return NullSpace(d, e, no_derivative(MARGINS, margins, stack), frame)
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
+@partial(quick_jit, static_argnums=(1, 2, 3, 4))
 def _factored(
-    operator: AdjointOperator, count: int, sizes: Sizes | None, tol: float, key: Array | None
+    operator: AdjointOperator,
+    count: int,
+    sizes: Sizes | None,
+    tol: float,
+    escalate: bool,
+    key: Array | None,
 ) -> FactoredNullSpace:
     stack, frame = (operator.stack, operator.frame) if operator.frame else whiten(operator.stack)
-    found, yes = common_eigenbasis(stack, count, sizes, tol, key), jnp.asarray(True)
+    found, yes = common_eigenbasis(stack, count, sizes, tol, escalate, key), jnp.asarray(True)
     margins = Margins(found.floor, found.gap, found.converged, balance(*frame), yes, yes)
     return FactoredNullSpace(
         Blocks(found.u_basis, found.u_labels, found.v_basis, found.v_labels, count, None),

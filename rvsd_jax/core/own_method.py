@@ -20,8 +20,6 @@ from rvsd_jax.linalg.arrays import as_key
 from rvsd_jax.linalg.shapes import Matrix, Operators, Sizes
 from rvsd_jax.linalg.stacks import permute, to_stack
 
-_prepare = jax.jit(prepare, static_argnums=0)
-
 
 def run_own_method(
     method: OwnMethod,
@@ -33,7 +31,7 @@ def run_own_method(
 ) -> Decomposition:
     """The method is called outside any jit of ours, so in a plain call it may use NumPy."""
     # What is compiled here must neither depend on the function nor keep it alive.
-    problem = _prepare(plan._replace(method="spectral"), operators, domain, codomain)
+    problem = prepare(plan._replace(method="spectral"), operators, domain, codomain)
     found = as_blocks(method(problem.operators, plan.num_blocks, as_key(key)), "method's result")
     held = found.num_blocks, found.u_basis.shape, found.v_basis.shape
     wanted = plan.num_blocks, (plan.dim_u,) * 2, (plan.dim_v,) * 2
@@ -57,7 +55,8 @@ def _ordered(problem: Problem, found: Blocks, sizes: Sizes | None) -> tuple[Spli
 def _judge(problem: Problem, found: Blocks, sizes: Sizes | None) -> Decomposition:
     """The result for bases that come without a verdict."""
     fit = read_blocks(problem, _ordered(problem, found, sizes)[0])
-    return report(problem, confirm_margins(problem, fit, fit.split))
+    split, uncertainty = confirm_margins(problem, fit.split, fit.split)
+    return report(problem, fit._replace(split=split, uncertainty=uncertainty))
 
 
 @partial(jax.jit, static_argnums=2)

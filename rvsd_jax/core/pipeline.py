@@ -1,13 +1,13 @@
 """``decompose``: the stages in order."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-import jax
 from jax import Array
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from rvsd_jax.backend.compiling import jit_unless_plain
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.adjoint import adjoint_operator
@@ -18,10 +18,13 @@ from rvsd_jax.core.options import Dims, Method, OwnMethod, Solver, check_tol
 from rvsd_jax.core.own_method import run_own_method
 from rvsd_jax.core.plan import Plan, check_arrays, make_plan
 from rvsd_jax.core.problem import prepare
-from rvsd_jax.core.restarts import Start, refine_best_start
+from rvsd_jax.core.refine import conclude
+from rvsd_jax.core.restarts import Start, best_of_starts
 from rvsd_jax.core.result import Decomposition, DecompositionError, checked
 from rvsd_jax.core.unknown_count import discover, search_failure
 from rvsd_jax.core.weights import check_weights, unweighted, weighted
+from rvsd_jax.linalg.arrays import as_key
+from rvsd_jax.linalg.batching import small_problems
 from rvsd_jax.linalg.shapes import Matrix, Operators
 
 
@@ -36,6 +39,7 @@ def find_blocks(plan: Plan, operators: Operators, start: Start) -> Split:
         solver=plan.solver,
         dims=plan.sizes,
         tol=plan.algebra_tol,
+        escalate=start.escalate,
         key=start.key,
     )
     return eigen_split(
@@ -43,15 +47,21 @@ def find_blocks(plan: Plan, operators: Operators, start: Start) -> Split:
     )
 
 
-@partial(jax.jit, static_argnums=0)
-def _run_stages(
-    plan: Plan, operators: Operators, domain: Any, codomain: Any, key: Array | None
+@small_problems
+def _algebraic(
+    plan: Plan, operators: Operators, domain: Any, codomain: Any, key: Array
 ) -> Decomposition:
     problem = prepare(plan, operators, domain, codomain)
-    if plan.method == "refined":  # refine(operators, find_blocks(...)), repeated while in doubt.
-        return refine_best_start(plan, problem, find_blocks, key)
-    split = find_blocks(plan, problem.operators, Start(key))
-    return report(problem, read_blocks(problem, split))
+    return report(problem, read_blocks(problem, find_blocks(plan, problem.operators, Start(key))))
+
+
+@jit_unless_plain
+def _refined(
+    plan: Plan, operators: Operators, domain: Any, codomain: Any, key: Array
+) -> Decomposition:
+    """refine(operators, find_blocks(...)), repeated while in doubt."""
+    problem = prepare(plan, operators, domain, codomain)
+    return conclude(problem, best_of_starts(plan, Partial(find_blocks), problem, key))
 
 
 def run(
@@ -64,7 +74,8 @@ def run(
     """Carry out a plan on checked arrays. A failure shows only in the result's status."""
     if callable(plan.method):
         return run_own_method(plan.method, plan, operators, domain, codomain, key)
-    return _run_stages(plan, operators, domain, codomain, key)
+    stages = _refined if plan.method == "refined" else _algebraic
+    return stages(plan, operators, domain, codomain, as_key(key))
 
 
 @entry_point
@@ -108,8 +119,8 @@ def decompose(
             take "element" above dim U = 32.
         tol: Static. With a count or ``dims``, the last iteration stops within this share of the
             residual from its limit; exact data are always solved to rounding. None stands for
-            1e-8, which suits finite differences, relaxed smoothly from dim U = 128 to reach 1e-2
-            at 256. With no count it is instead the relative size of the noise, which picks one of
+            1e-8, which suits finite differences, relaxed smoothly from dim U = 128 to reach 0.3
+            at 303. With no count it is instead the relative size of the noise, which picks one of
             the result's ``levels``: None reads it from the data, and 0 accepts only exact blocks.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: Whether a failure raises (plain call) or gives NaN bases (under a

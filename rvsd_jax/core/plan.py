@@ -2,7 +2,9 @@
 
 from typing import Any, NamedTuple
 
-from rvsd_jax.backend.cpu import DENSE_UP_TO, QUICK_FIT_UP_TO
+import jax
+
+from rvsd_jax.backend.cpu import DENSE_UP_TO, NULL_VECTOR_ENTRIES, QUICK_FIT_UP_TO
 from rvsd_jax.core import options
 from rvsd_jax.core.options import Dims, Method, OwnMethod, Solver
 from rvsd_jax.linalg.checks import check_choice
@@ -11,16 +13,18 @@ from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.linalg.shapes import Matrix, Operators, Sizes
 from rvsd_jax.linalg.stacks import Dimensions
 
-START_TOL = 1e-4
+START_TOL = 0.03
 """The ``tol`` of a null space that is only the start of a least-squares fit."""
-_MOST_STARTS = 16
+_ALGEBRA_TOL = 1e-4
+_MOST_STARTS, _MOST_LARGE_STARTS = 16, 6
 
 Arrays = tuple[Operators, Matrix | None, Matrix | None]
 """The operators, the domain and the codomain."""
 
 
+@jax.tree_util.register_static
 class Plan(NamedTuple):
-    """Everything that decides what is compiled."""
+    """Everything that decides what is compiled. JAX takes it for a static argument."""
 
     num_blocks: int
     sizes: Sizes | None
@@ -32,23 +36,35 @@ class Plan(NamedTuple):
     """Where the last iteration stops, as a share of the residual."""
 
     @property
-    def algebra_tol(self) -> float:
-        """The ``tol`` of the null space, which is never looser than a start needs."""
-        return START_TOL if self.method == "refined" else min(self.tol, START_TOL)
+    def algebra_tol(self) -> float | None:
+        """The ``tol`` of the null space."""
+        if self.method == "refined":
+            return START_TOL if self.dim_u > DENSE_UP_TO else None
+        return min(self.tol, _ALGEBRA_TOL) if self.solver == "element" else None
 
     @property
     def starts(self) -> int:
         """The most starts that the refined method tries."""
-        return 1 if self.solver == "element" or self.num_blocks == 1 else _MOST_STARTS
+        if self.num_blocks == 1:
+            return 1
+        return _MOST_LARGE_STARTS if self.solver == "element" else _MOST_STARTS
+
+    @property
+    def for_restarts(self) -> "Plan":
+        """Heavy noise hides the blocks of one element, but not those of all s null vectors."""
+        affordable = self.num_blocks * self.dim_u**2 <= NULL_VECTOR_ENTRIES
+        return (
+            self._replace(solver="iterative") if self.solver == "element" and affordable else self
+        )
 
 
 def default_tol(dim_u: int) -> float:
-    """1e-8 up to dim U = 128, rising as a power of dim U to 1e-2 at 256.
+    """1e-8 up to dim U = 128, rising as a power of dim U to 1e-2 at 256, and 0.3 from 303.
 
     At 1e-8, finite differences of the answer are good to seven digits. Where a step takes long,
     digits that far below the noise are not worth their time.
     """
-    return min(1e-8 * max(dim_u / QUICK_FIT_UP_TO, 1) ** 20, 1e-2)
+    return min(1e-8 * max(dim_u / QUICK_FIT_UP_TO, 1) ** 20, 0.3)
 
 
 def choose_solver(solver: Solver, shape: Dimensions, dtype: Any, count: int) -> Solver:
@@ -59,8 +75,8 @@ def choose_solver(solver: Solver, shape: Dimensions, dtype: Any, count: int) -> 
         advice = 'use solver="iterative"'
         require_memory(3 * dim_u**4, dtype, f"the dense solver at dim U = {dim_u}", advice)
         return "dense"
-    vectors, stack = 1 if solver == "element" else count, max(dim_v, dim_u) ** 2 * m
-    require_memory(12 * (vectors + 1) * stack, dtype, "the iterative solver")
+    vectors, entries = 0 if solver == "element" else count, max(dim_v, dim_u) ** 2
+    require_memory(24 * (vectors + m) * entries, dtype, "the iterative solver")
     return "element" if solver == "element" else "iterative"
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.compiling import quick_jit
 from rvsd_jax.core.plan import Plan
 from rvsd_jax.linalg.arrays import cross, dagger, matmul
 from rvsd_jax.linalg.shapes import Flag, Matrix, Operators, Scalar, Stack
@@ -65,6 +66,7 @@ class Problem(NamedTuple):
         return to_operators(self.stack)
 
 
+@quick_jit
 def prepare(
     plan: Plan, operators: Operators, domain: Matrix | None, codomain: Matrix | None
 ) -> Problem:

@@ -1,16 +1,13 @@
 """Stage 4: the least-squares fit from a start."""
 
-from collections.abc import Callable
 from dataclasses import fields, replace
-from functools import cache, partial
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from rvsd_jax.backend import cpu
+from rvsd_jax.backend.compiling import jit_unless_plain
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core import verdict
@@ -24,10 +21,10 @@ from rvsd_jax.core.result import Decomposition, checked
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.weights import check_weights, unweighted, weighted
 from rvsd_jax.linalg.arrays import cross, dagger, inner, matmul, rounding_level
-from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.linalg.batching import if_needed, small_problems
 from rvsd_jax.linalg.checks import positive_integer
 from rvsd_jax.linalg.factors import left_inverse, on_label, orient
-from rvsd_jax.linalg.minimize import as_minimizer, levenberg_marquardt
+from rvsd_jax.linalg.minimize import as_minimizer, gauss_newton, levenberg_marquardt
 from rvsd_jax.linalg.shapes import Flag, Integer, Operators, Scalar
 from rvsd_jax.linalg.stacks import on_blocks, premultiply, times
 from rvsd_jax.solvers.variable_projection import BlockModel, Factors
@@ -117,33 +114,21 @@ class Stop(NamedTuple):
     tol: float | Scalar
 
 
-@partial(jax.jit, static_argnums=0)
+@jit_unless_plain
 def _refine(
     plan: Plan, operators: Operators, domain: Any, codomain: Any, start: Blocks, stop: Stop
 ) -> Decomposition:
     problem = prepare(plan, operators, domain, codomain)
-    dtype, pairs = problem.data.dtype, zip(problem.given, problem.found, strict=True)
-    u_basis, v_basis = (
-        found.coordinates(given.coordinates(basis.astype(dtype)))
-        for (given, found), basis in zip(pairs, (start.u_basis, start.v_basis), strict=True)
-    )
-    split = as_split(replace(start, u_basis=u_basis, v_basis=v_basis), dtype)
-    found = in_chunks(_from_one_start, plan)(*lax.stop_gradient((problem, split)), stop)
-    return report(problem, at_minimum(problem, *found))
-
-
-@cache
-def in_chunks(search: Callable[..., Any], *static: Any) -> Callable[..., tuple[Fit, Factors]]:
-    """A batch is fitted in chunks, because each chunk iterates until its slowest fit is done."""
-    return chunked(
-        partial(search, *static), lambda problem, *_: cpu.FIT_CHUNK_ENTRIES // problem.data.size
-    )
+    return conclude(problem, _from_one_start(plan, *lax.stop_gradient((problem, start)), stop))
 
 
 class Attempt(NamedTuple):
     """The minimum that one start leads to."""
 
-    start: Fit
+    split: Split
+    """The start, in the coordinates of the data."""
+    uncertainty: Scalar
+    """That of the start."""
     point: Factors
     converged: Flag
     residual: Scalar
@@ -157,47 +142,92 @@ def _model(problem: Problem, blocks: Blocks) -> tuple[BlockModel, Scalar]:
     return BlockModel(problem.data / norm, blocks.u_labels, blocks.v_labels), norm
 
 
-def minimize(plan: Plan, problem: Problem, split: Split, stop: Stop) -> Attempt:
-    """Levenberg–Marquardt steps from a split, without derivatives."""
+def minimize(
+    plan: Plan, problem: Problem, split: Split, stop: Stop, patient: bool = True
+) -> Attempt:
+    """Levenberg–Marquardt steps from a split, without derivatives.
+
+    Unless ``patient``, they are solved in single precision and end at the first that fails.
+    """
     start, (model, _) = read_blocks(problem, split), _model(problem, split)
+    model = replace(model, patient=patient)
+    assert start.u_dual is not None
     point = model.normalize(Factors(start.blocks, start.u_dual))
+    descend = levenberg_marquardt if patient else gauss_newton
     tol = jnp.asarray(stop.tol, problem.scale.dtype)
-    point, converged, loss, _ = levenberg_marquardt(model, point, stop.max_steps, tol)
+    point, converged, loss, _ = descend(model, point, stop.max_steps, tol)
     entries = jnp.sum(split.v_labels[:, None] == split.u_labels[None, :], dtype=loss.dtype)
     score = jnp.log(loss + 10 * rounding_level(loss) ** 2) + 4 * entries / (plan.dim_u * plan.dim_v)
-    return Attempt(start, point, converged, jnp.sqrt(2 * loss), jnp.nan_to_num(score, nan=jnp.inf))
+    residual, score = jnp.sqrt(2 * loss), jnp.nan_to_num(score, nan=jnp.inf)
+    return Attempt(start.split, start.uncertainty, point, converged, residual, score)
 
 
-def judged(problem: Problem, best: Attempt, repeated: Flag) -> tuple[Fit, Factors]:
-    """The start with the verdict on the fit that it leads to, and that fit."""
-    split, (model, _) = best.start.split, _model(problem, best.start.split)
-    uncertainty, sizes_match = verdict.judge_fit(
-        problem, split, best.start.uncertainty, model, best.point, best.residual, repeated
+class Candidate(NamedTuple):
+    """A least-squares fit that awaits the verdict."""
+
+    best: Attempt
+    repeated: Flag
+    """Whether another start reached the same fit, or there is no other start."""
+    doubtful: Flag
+
+
+def candidate(problem: Problem, best: Attempt, repeated: Flag) -> Candidate:
+    """The attempt, and whether its fit must be examined."""
+    doubtful = verdict.worth_examining(problem, best.split, best.uncertainty)
+    return Candidate(best, repeated, doubtful)
+
+
+@small_problems
+def _from_one_start(plan: Plan, problem: Problem, start: Blocks, stop: Stop) -> Candidate:
+    dtype, pairs = problem.data.dtype, zip(problem.given, problem.found, strict=True)
+    u_basis, v_basis = (
+        found.coordinates(given.coordinates(basis.astype(dtype)))
+        for (given, found), basis in zip(pairs, (start.u_basis, start.v_basis), strict=True)
     )
-    assert split.margins is not None
-    margins = split.margins._replace(converged=best.converged)
-    split = replace(split, sizes_match=sizes_match, margins=margins)
-    return best.start._replace(split=split, uncertainty=uncertainty), best.point
-
-
-def _from_one_start(plan: Plan, problem: Problem, split: Split, stop: Stop) -> tuple[Fit, Factors]:
+    split = as_split(replace(start, u_basis=u_basis, v_basis=v_basis), dtype)
     best = minimize(plan, problem, split, stop)
     left = _model(problem, split)[0].linearize(best.point).left
     fitted = replace(split, u_basis=dagger(left_inverse(dagger(best.point.rows))), v_basis=left)
-    best = best._replace(start=confirm_margins(problem, best.start, fitted))
-    return judged(problem, best, jnp.asarray(plan.starts == 1))
+    split, uncertainty = confirm_margins(problem, best.split, fitted)
+    best = best._replace(split=split, uncertainty=uncertainty)
+    return candidate(problem, best, jnp.asarray(plan.starts == 1))
 
 
-def at_minimum(problem: Problem, start: Fit, point: Factors) -> Fit:
+def conclude(problem: Problem, found: Candidate) -> Decomposition:
+    """Judge a fit, and give it the derivatives of a minimiser."""
+    unexamined = found.best.uncertainty, found.best.split.sizes_match
+    return _result(problem, found.best, *_examined(found.doubtful, unexamined, problem, found))
+
+
+@if_needed
+def _examined(problem: Problem, found: Candidate) -> tuple[Scalar, Flag]:
+    split, uncertainty, point, _, residual, _ = found.best
+    model, _ = _model(problem, split)
+    return verdict.examine_fit(split, uncertainty, model, point, residual, found.repeated)
+
+
+@small_problems
+def _result(
+    problem: Problem, best: Attempt, uncertainty: Scalar, sizes_match: Flag
+) -> Decomposition:
+    assert best.split.margins is not None
+    margins = best.split.margins._replace(converged=best.converged)
+    split = replace(best.split, sizes_match=sizes_match, margins=margins)
+    return report(problem, at_minimum(problem, split, uncertainty, best.point))
+
+
+def at_minimum(problem: Problem, start: Split, uncertainty: Scalar, point: Factors) -> Fit:
     """The fit at a known minimiser, with the minimiser's derivatives in the data."""
-    model, norm = _model(problem, start.split)
-    point, u_labels, v_labels = as_minimizer(model, point), model.u_labels, model.v_labels
+    model, norm = _model(problem, start)
+    point = as_minimizer(model, point, replace(model, patient=False))
+    u_labels, v_labels = model.u_labels, model.v_labels
     left = model.linearize(point).left * norm
     u_basis = orient(dagger(left_inverse(dagger(point.rows))), u_labels)
     v_basis = orient(left, v_labels)
     on_u, on_v = matmul(point.rows, u_basis), on_label(cross(v_basis, left), v_labels)
-    return start._replace(
-        split=replace(start.split, u_basis=u_basis, v_basis=v_basis),
+    return Fit(
+        split=replace(start, u_basis=u_basis, v_basis=v_basis),
         blocks=on_blocks(premultiply(on_v, times(point.blocks, on_u)), u_labels, v_labels),
         residual=relative_misfit(problem.data, left, *point),
+        uncertainty=uncertainty,
     )

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,84 +11,98 @@ from jax import Array, lax
 
 from rvsd_jax.core import verdict
 from rvsd_jax.core.eigen_split import Split
-from rvsd_jax.core.fit import Fit, report
 from rvsd_jax.core.plan import Plan
 from rvsd_jax.core.problem import Problem
-from rvsd_jax.core.refine import LONG_FIT, Attempt, Stop, at_minimum, in_chunks, judged, minimize
-from rvsd_jax.core.result import Decomposition
-from rvsd_jax.linalg.arrays import as_key, select
+from rvsd_jax.core.refine import LONG_FIT, Attempt, Candidate, Stop, candidate, minimize
+from rvsd_jax.linalg.arrays import select
+from rvsd_jax.linalg.batching import anywhere, quick_first
 from rvsd_jax.linalg.shapes import Flag, Integer, Operators, Scalar
-from rvsd_jax.solvers.variable_projection import Factors
 
-_SHORT_FIT = 60  # For restarts, and for problems too large to restart.
+_QUICK_FIT = 16
+_SHORT_FIT = 60  # For restarts, and for large problems.
 
 
 class Start(NamedTuple):
     """The arguments of stages 1 to 3 that differ from one start to the next."""
 
-    key: Array | None
+    key: Array
     passes: int | Integer = 1
     evenness: float | Scalar = 0.0
+    escalate: bool = True
 
 
 Stages = Callable[[Plan, Operators, Start], Split]
 
 
-def refine_best_start(
-    plan: Plan, problem: Problem, stages: Stages, key: Array | None
-) -> Decomposition:
-    """:func:`refine` from the split that ``stages`` give, and from others while it is in doubt."""
-    found = in_chunks(_from_best_start, plan, stages)(lax.stop_gradient(problem), key)
-    return report(problem, at_minimum(problem, *found))
-
-
-def _numbered_start(plan: Plan, key: Array | None, number: Integer, dtype: Any) -> Start:
+def _numbered_start(plan: Plan, first: Array, number: Integer, dtype: Any) -> Start:
     """Under heavy noise each amount of whitening leads to its own fit, and the sizes scatter.
 
     So the starts cycle through 1, 2, 4, 8 and 16 passes, with and without equal sizes. Number 0
     is the "spectral" answer.
     """
-    first = as_key(key)
     key = lax.cond(number == 0, lambda: first, lambda: jax.random.fold_in(first, number))
     evenness = (number % 3 > 0).astype(dtype) if plan.sizes is None else 0.0
     return Start(key, 1 << number % 5, evenness)
 
 
-def _from_best_start(
-    plan: Plan, stages: Stages, problem: Problem, key: Array | None
-) -> tuple[Fit, Factors]:
+def _from_first_start(
+    plan: Plan, stages: Stages, problem: Problem, key: Array
+) -> tuple[Candidate, Flag]:
+    """Most problems need one start, and steps in single precision. Says if this is one of them."""
+    split = stages(plan, problem.operators, Start(key, escalate=False))
+    sure = split.converged & verdict.is_clear(verdict.split_uncertainty(problem, split))
+    only = minimize(plan, problem, split, Stop(_QUICK_FIT * sure, plan.tol), patient=False)
+    return candidate(problem, only, jnp.asarray(plan.starts == 1)), only.converged
+
+
+def _from_best_start(plan: Plan, stages: Stages, problem: Problem, key: Array) -> Candidate:
     """Try starts until one is sure, or until several agree on the best fit."""
     if plan.starts == 1:
         split = stages(plan, problem.operators, Start(key))
         only = minimize(plan, problem, split, Stop(_SHORT_FIT, plan.tol))
-        return judged(problem, only, jnp.asarray(True))
+        return candidate(problem, only, jnp.asarray(True))
+
+    # If the first start has a solver of its own, the numbered ones come after it.
+    own = int(plan.for_restarts != plan)
+
+    def numbered(number: Integer) -> Split:
+        start = _numbered_start(plan, key, number, problem.scale.dtype)
+        return stages(plan.for_restarts, problem.operators, start)
 
     @jax.jit
-    def attempt(number: Integer) -> Attempt:
-        start = _numbered_start(plan, key, number, problem.scale.dtype)
-        stop = Stop(jnp.where(number == 0, LONG_FIT, _SHORT_FIT), plan.tol)
-        return minimize(plan, problem, stages(plan, problem.operators, start), stop)
+    def attempt(tried: Integer) -> Attempt:
+        if own:
+            first = partial(stages, plan, problem.operators, Start(key))
+            start = lax.cond(anywhere(tried == 0), first, lambda: numbered(tried - 1))
+        else:
+            start = numbered(tried)
+        steps = jnp.where((tried == 0) & (plan.solver != "element"), LONG_FIT, _SHORT_FIT)
+        return minimize(plan, problem, start, Stop(steps, plan.tol))
 
     def again(state: Any) -> Any:
         best, margins, votes, tried = state
         new = attempt(tried)
         same = jnp.abs(new.score - best.score) < 1e-3
         better = (tried == 0) | (~same & (new.score < best.score))
-        margins = select(tried == 0, new.start.split.margins, margins)
+        margins = select(tried <= own, new.split.margins, margins)
         return select(better, new, best), margins, jnp.where(better, 1, votes + same), tried + 1
 
     def unfinished(state: Any) -> Flag:
-        (start, _, _, residual, _), _, votes, tried = state
-        more = verdict.worth_restarting(
-            problem, start.split, start.uncertainty, residual, votes, tried
-        )
+        (split, uncertainty, _, _, residual, _), _, votes, tried = state
+        more = verdict.worth_restarting(problem, split, uncertainty, residual, votes, tried)
         return (tried == 0) | (more & (tried < plan.starts))
 
     zero = jnp.int32(0)
     blank = jax.tree.map(jnp.zeros_like, attempt.eval_shape(zero))
-    state = blank, blank.start.split.margins, zero, zero
+    state = blank, blank.split.margins, zero, zero
     best, first, votes, _ = lax.while_loop(unfinished, again, state)
     # The thresholds on the floor and the gap hold for one pass of whitening.
-    margins = best.start.split.margins._replace(floor=first.floor, gap=first.gap)
-    start = best.start._replace(split=replace(best.start.split, margins=margins))
-    return judged(problem, best._replace(start=start), votes > 1)
+    margins = best.split.margins._replace(
+        floor=first.floor, gap=first.gap, of_blocks=first.of_blocks
+    )
+    best = best._replace(split=replace(best.split, margins=margins))
+    return candidate(problem, best, votes > 1)
+
+
+best_of_starts = quick_first(_from_first_start, _from_best_start)
+"""The best fit from the splits that ``stages`` give. Takes (plan, stages, problem, key)."""

@@ -19,8 +19,7 @@ from rvsd_jax.core.problem import Problem
 from rvsd_jax.core.status import Status, first_failure
 from rvsd_jax.core.uncertainty import predicted_errors
 from rvsd_jax.discovery.thresholds import CHANCE
-from rvsd_jax.linalg.arrays import gram_rounding_level, rounding_level, select
-from rvsd_jax.linalg.batching import anywhere
+from rvsd_jax.linalg.arrays import gram_rounding_level, rounding_level
 from rvsd_jax.linalg.shapes import Flag, Integer, Scalar
 from rvsd_jax.solvers.variable_projection import BlockModel, Factors
 
@@ -64,6 +63,11 @@ def contradicts(problem: Problem, measured: Split, claimed: Split) -> Flag:
     return claimed.sizes_match & (((promised < TRUSTED) & ~as_promised) | gap_closed)
 
 
+def is_clear(uncertainty: Scalar) -> Flag:
+    """Whether a start is so sure that no other is tried."""
+    return uncertainty <= TRUSTED / 2
+
+
 def worth_restarting(
     problem: Problem,
     split: Split,
@@ -78,8 +82,12 @@ def worth_restarting(
     return hopeful & (uncertainty > TRUSTED / 2) & (votes < _AGREEING_STARTS)
 
 
-def judge_fit(
-    problem: Problem,
+def worth_examining(problem: Problem, split: Split, uncertainty: Scalar) -> Flag:
+    """Examining a fit costs as much as several, so it waits until the verdict depends on it."""
+    return uncertainty > _CERTAIN * _balance(problem, split)
+
+
+def examine_fit(
     split: Split,
     uncertainty: Scalar,
     model: BlockModel,
@@ -91,25 +99,18 @@ def judge_fit(
 
     ``repeated`` says that another start reached the same fit, or that there is no other start.
     """
-
-    def examine() -> tuple[Scalar, Flag]:
-        estimate = 1.5 * jnp.max(predicted_errors(model, point, split.num_blocks, samples=3))
-        evidence = weigh_evidence(model, point)
-        # With few degrees of freedom, even a small ratio of floor to gap may be chance.
-        by_chance = evidence.implausible & (uncertainty**evidence.freedom > CHANCE**2)
-        clear = (uncertainty < TRUSTED) & ~by_chance
-        white = evidence.white & (residual < _LARGEST_RESIDUAL)
-        # Noise that is not white may lie in the worst direction, which is at most this much worse.
-        estimate *= jnp.where(clear | white, 1, jnp.sqrt(evidence.freedom))
-        # Sizes that fit the data convincingly overrule the traces of noisy projectors.
-        sizes_match = split.sizes_match | (evidence.convincing & white & repeated)
-        refused = jnp.maximum(uncertainty, TRUSTED)
-        return jnp.where(clear | evidence.convincing, estimate, refused), sizes_match
-
-    # Examining costs as much as several fits, so it waits until the verdict depends on it.
-    doubtful = uncertainty > _CERTAIN * _balance(problem, split)
-    unexamined = uncertainty, split.sizes_match
-    return select(doubtful, lax.cond(anywhere(doubtful), examine, lambda: unexamined), unexamined)
+    estimate = 1.5 * jnp.max(predicted_errors(model, point, split.num_blocks, samples=3))
+    evidence = weigh_evidence(model, point)
+    # With few degrees of freedom, even a small ratio of floor to gap may be chance.
+    by_chance = evidence.implausible & (uncertainty**evidence.freedom > CHANCE**2)
+    clear = (uncertainty < TRUSTED) & ~by_chance
+    white = evidence.white & (residual < _LARGEST_RESIDUAL)
+    # Noise that is not white may lie in the worst direction, which is at most this much worse.
+    estimate *= jnp.where(clear | white, 1, jnp.sqrt(evidence.freedom))
+    # Sizes that fit the data convincingly overrule the traces of noisy projectors.
+    sizes_match = split.sizes_match | (evidence.convincing & white & repeated)
+    refused = jnp.maximum(uncertainty, TRUSTED)
+    return jnp.where(clear | evidence.convincing, estimate, refused), sizes_match
 
 
 def _has_further_blocks(split: Split, residual: Scalar, uncertainty: Scalar) -> Flag:

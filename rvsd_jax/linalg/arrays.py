@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.backend import cpu
+from rvsd_jax.backend.lane_rules import product
+from rvsd_jax.backend.lanes import with_lane_rule
 
 Tree = TypeVar("Tree")
 Either = TypeVar("Either", Array, np.ndarray)
@@ -41,10 +43,23 @@ def row_products(a: Either, b: Either) -> Either:
     return (a[:, :, None] * b[:, None, :]).reshape(len(a), -1)
 
 
+def _real_dot(x: Array, y: Array) -> Array:
+    return jnp.sum((x.conj() * y).real)
+
+
+def _real_dot_in_lanes(_: Array, x: Array, y: Array) -> Array | None:
+    """XLA's own sum is several times slower once it has fused the arithmetic that leads to it."""
+    found = product(x.conj(), y, (((0,), (0,)), ((), ()))) if x.ndim == y.ndim == 2 else None
+    return None if found is None else found.real.ravel()
+
+
+_dot = with_lane_rule("real_dot", _real_dot, _real_dot_in_lanes)
+
+
 def inner(a: Any, b: Any) -> Array:
     """The real inner product of two pytrees."""
     pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
-    first, *rest = (jnp.sum((x.conj() * y).real.ravel()) for x, y in pairs)
+    first, *rest = (_dot(x.ravel(), y.ravel()) for x, y in pairs)
     return sum(rest, first)
 
 
@@ -111,7 +126,9 @@ def is_traced(*trees: Any) -> bool:
 
 def as_key(key: Any) -> Array:
     """A JAX key, from a key or an integer seed. None stands for the seed 0."""
-    key = 0 if key is None else key
+    if key is None:  # Unlike jax.random.key, this compiles nothing.
+        zeros: Any = np.zeros(2, np.uint32)
+        return jax.random.wrap_key_data(zeros, impl="threefry2x32")
     is_seed = jnp.ndim(key) == 0 and jnp.issubdtype(jnp.result_type(key), jnp.integer)
     return jax.random.key(key) if is_seed else key
 

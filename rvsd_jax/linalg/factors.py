@@ -115,6 +115,12 @@ def _whitening_map_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[A
     return transform, -matmul(transform, _upper_half(change))
 
 
+def orthonormalize_once(a: Matrix, labels: Labels | None = None) -> Orthonormalized:
+    """One pass of ``orthonormalize``. It leaves an error of κ(a)² epsilons, or NaN."""
+    transform = whitening_map(jnp.where(_same_label(labels), cross(a, a), 0))
+    return Orthonormalized(matmul(a, transform), transform)
+
+
 def orthonormal(a: Matrix, labels: Labels | None = None) -> Matrix:
     """The basis of ``orthonormalize``, with its last digit or two restored by Newton–Schulz."""
     q = orthonormalize(a, labels).basis

@@ -4,6 +4,7 @@ A stack holds m operators with shape (dim V, m, dim U). In that layout, a produc
 of all the operators is one matrix product, and needs no transpose.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,8 +12,10 @@ from jax import Array
 from jaxtyping import Inexact, Int, Num
 
 from rvsd_jax.linalg.arrays import cross, dagger, einsum, matmul
-from rvsd_jax.linalg.factors import orthonormalize
+from rvsd_jax.linalg.factors import Orthonormalized, orthonormalize
 from rvsd_jax.linalg.shapes import Labels, Matrix, OnU, OnV, Operators, Stack
+
+GramSchmidt = Callable[..., Orthonormalized]
 
 
 def to_stack(operators: Operators) -> Stack:
@@ -157,13 +160,13 @@ def kronecker_gram(a: Stack, b: Stack) -> Inexact[Array, "u*u u*u"]:
     return gram.reshape(dim_u**2, dim_u**2)
 
 
-def whiten_u(stack: Stack) -> tuple[Stack, OnU]:
+def whiten_u(stack: Stack, method: GramSchmidt = orthonormalize) -> tuple[Stack, OnU]:
     """The stack B_i W with Σ (B_i W)ᴴ (B_i W) = I, and W."""
-    basis, transform = orthonormalize(tall(stack))
+    basis, transform = method(tall(stack))
     return basis.reshape(stack.shape), transform
 
 
-def whiten_v(stack: Stack) -> tuple[Stack, OnV]:
+def whiten_v(stack: Stack, method: GramSchmidt = orthonormalize) -> tuple[Stack, OnV]:
     """The stack W B_i with Σ (W B_i)(W B_i)ᴴ = I, and W."""
-    basis, transform = orthonormalize(dagger(wide(stack)))
+    basis, transform = method(dagger(wide(stack)))
     return dagger(basis).reshape(stack.shape), dagger(transform)

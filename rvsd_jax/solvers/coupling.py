@@ -66,7 +66,8 @@ class QuickCoupling(NamedTuple):
     """A coupling whose products run in single precision while ``rough`` holds, and in tiles."""
 
     exact: Coupling
-    rough: Flag
+    rough: Flag | None
+    """None stands for always."""
     tiling: Tiling | None = None
     tiles: tuple[Array, Array] | None = None
 
@@ -74,9 +75,9 @@ class QuickCoupling(NamedTuple):
     def of(exact: Coupling, tiling: Tiling | None) -> "QuickCoupling":
         """For the coupling of block-diagonal operators."""
         if tiling is None:
-            return QuickCoupling(exact, jnp.asarray(True))
+            return QuickCoupling(exact, None)
         tiles = in_single((tiling.pack(exact.left), tiling.pack(exact.right)))
-        return QuickCoupling(exact, jnp.asarray(True), tiling, tiles)
+        return QuickCoupling(exact, None, tiling, tiles)
 
     @property
     def u_map(self) -> OnU:
@@ -113,7 +114,7 @@ class QuickCoupling(NamedTuple):
         if self.tiling is not None:
             branches.append(tiled)
             choice = jnp.where(anywhere(~self.tiling.fits), 0, 1)
-        if x.dtype != single:
+        if x.dtype != single and self.rough is not None:
             branches.append(lambda: dense(x.dtype))
             choice = jnp.where(anywhere(~self.rough), len(branches) - 1, choice)
         return lax.switch(choice, branches)

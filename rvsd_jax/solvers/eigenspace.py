@@ -1,11 +1,12 @@
 """The lowest eigenspace of AᴴA by either solver, with the derivative of its span."""
 
 from functools import partial
+from typing import NamedTuple
 
 from jax import lax
 
 from rvsd_jax.linalg.arrays import cross, matmul
-from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.linalg.batching import small_problems
 from rvsd_jax.linalg.implicit import solve_to_rounding
 from rvsd_jax.linalg.invariant import invariant_subspace
 from rvsd_jax.linalg.shapes import Matrix
@@ -14,16 +15,28 @@ from rvsd_jax.solvers.normal_form import Lowest, NormalForm, apply_columns
 from rvsd_jax.solvers.preconditioners import factored
 
 
-def lowest_eigenspace(form: NormalForm, count: int, dense: bool) -> Lowest:
-    """The ``count`` lowest eigenvectors, by inverse iteration if ``dense`` and else by LOBPCG."""
+class Search(NamedTuple):
+    """Inverse iteration if ``dense``, with its ``escalate``; or else LOBPCG, with its ``tol``."""
+
+    dense: bool
+    escalate: bool = True
+    tol: float = 0.0
+
+
+def lowest_eigenspace(form: NormalForm, count: int, search: Search) -> Lowest:
+    """The ``count`` lowest eigenvectors."""
     fixed = lax.stop_gradient(form)
     identity = fixed.identity()
     if len(identity) == 1:
         one = lax.full((), 1, identity.real.dtype)
         found = Lowest(lax.full((1, 1), 1, identity.dtype), 0 * one, one, one > 0)
+    elif search.dense:
+        found = inverse_iteration.lowest(fixed, count, search.escalate)
     else:
-        found = (inverse_iteration if dense else lobpcg).lowest(fixed, count)
-    solve = partial(_dense_sylvester if dense else _iterative_sylvester, fixed, found.vectors)
+        found = lobpcg.lowest(fixed, count, search.tol)
+    solve = partial(
+        _dense_sylvester if search.dense else _iterative_sylvester, fixed, found.vectors
+    )
     vectors = invariant_subspace(lambda x: apply_columns(form, x)[0], found.vectors, solve)
     return found._replace(vectors=vectors)
 
@@ -45,5 +58,5 @@ def _sylvester(dense: bool, form: NormalForm, basis: Matrix, b: Matrix) -> Matri
     return x + b - across(b)
 
 
-_dense_sylvester = chunked(partial(_sylvester, True), inverse_iteration.chunk_size)
+_dense_sylvester = small_problems(partial(_sylvester, True))
 _iterative_sylvester = partial(_sylvester, False)

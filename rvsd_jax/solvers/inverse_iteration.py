@@ -6,19 +6,16 @@ or the noise high, and only then is a ``careful`` Cholesky factor computed in th
 """
 
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
-from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, inner, matmul, tolerance
-from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.linalg.batching import if_needed, small_problems
 from rvsd_jax.linalg.shapes import Flag, Integer, Matrix, Scalar
-from rvsd_jax.linalg.stacks import dimensions
-from rvsd_jax.solvers.mixed_precision import escalate
 from rvsd_jax.solvers.normal_form import Lowest, NormalForm, apply_columns, starting_block
 from rvsd_jax.solvers.preconditioners import approximate_inverse
 
@@ -76,23 +73,19 @@ def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
     )
 
 
-def _solve(count: int, form: NormalForm) -> Lowest:
-    quick = _attempt(form, count, careful=False)
-    state = escalate(quick, quick.converged, lambda _: _attempt(form, count, careful=True))
-    following = apply_columns(form, state.block[:, -1:], False)[1][0]
-    return Lowest(state.block[:, :-1], state.last, following, state.converged)
-
-
-def chunk_size(form: NormalForm, *_: Any) -> int:
-    """How many problems of this shape to factor at once."""
-    return cpu.FACTOR_CHUNK_ENTRIES // dimensions(form.coupling.left).u ** 4
-
-
 @cache
-def _batched(count: int) -> Callable[[NormalForm], Lowest]:
-    return chunked(partial(_solve, count), chunk_size)
+def _solver(count: int, escalate: bool) -> Callable[[NormalForm], Lowest]:
+    careful = if_needed(lambda form: _attempt(form, count, careful=True), alone=True)
+
+    def solve(form: NormalForm) -> Lowest:
+        state = _attempt(form, count, careful=False)
+        state = careful(~state.converged, state, form) if escalate else state
+        following = apply_columns(form, state.block[:, -1:], False)[1][0]
+        return Lowest(state.block[:, :-1], state.last, following, state.converged)
+
+    return small_problems(solve)
 
 
-def lowest(form: NormalForm, count: int) -> Lowest:
+def lowest(form: NormalForm, count: int, escalate: bool) -> Lowest:
     """The ``count`` lowest eigenvectors, in O(dim U⁶) time and O(dim U⁴) memory."""
-    return _batched(count)(form)
+    return _solver(count, escalate)(form)

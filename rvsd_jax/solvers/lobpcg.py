@@ -32,8 +32,8 @@ class _State(NamedTuple):
     steps: Integer
 
 
-def lowest(form: NormalForm, count: int) -> Lowest:
-    """The ``count`` lowest eigenvectors, holding a few more vectors than that."""
+def lowest(form: NormalForm, count: int, tol: float) -> Lowest:
+    """The ``count`` lowest eigenvectors, to within ``tol`` times their largest singular value."""
     # Beside the identity: the other null vectors, and one that probes the gap.
     start = starting_block(form, 3 * count + 1)
     identity, width = start[:, :1], count
@@ -58,13 +58,17 @@ def lowest(form: NormalForm, count: int) -> Lowest:
         best = jnp.where(idle == 0, error, state.best)
         return _State(x, previous, residual, values[:width], error, best, idle, state.steps + 1)
 
+    def accurate(state: _State) -> Flag:
+        last = jnp.max(state.ritz_values[:-1], initial=0)
+        goal = jnp.maximum(target, tol * jnp.sqrt(last))
+        return state.error <= goal * (state.ritz_values[-1] - last)
+
     def unfinished(state: _State) -> Flag:
-        accurate = state.error <= target * (
-            state.ritz_values[-1] - jnp.max(state.ritz_values[:-1], initial=0)
-        )
         stalled = (state.idle > _PATIENCE / 10) & (state.error < target)
         hopeless = state.idle > _PATIENCE + state.steps // 2
-        return ~(accurate | stalled | hopeless | jnp.isnan(state.error)) & (state.steps < MAX_STEPS)
+        return ~(accurate(state) | stalled | hopeless | jnp.isnan(state.error)) & (
+            state.steps < MAX_STEPS
+        )
 
     one, zero = jnp.ones((), start.real.dtype), jnp.int32(0)
     x, previous, residual = jnp.split(start[:, 1:], 3, axis=1)
@@ -74,6 +78,5 @@ def lowest(form: NormalForm, count: int) -> Lowest:
     state = lax.while_loop(unfinished, step, state)
     _, energies = apply_columns(form, state.x)
     vectors = jnp.concatenate([identity / jnp.linalg.norm(identity), state.x[:, :-1]], axis=1)
-    return Lowest(
-        vectors, jnp.max(energies[:-1], initial=0), energies[-1], state.error < 30 * target
-    )
+    converged = accurate(state) | (state.error < 30 * target)
+    return Lowest(vectors, jnp.max(energies[:-1], initial=0), energies[-1], converged)

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import Tree, inner, matmul, probe
 from rvsd_jax.linalg.shapes import Flag, Matrix, OnU, OnV, Scalar, Stack, Vector
 from rvsd_jax.linalg.stacks import (
@@ -111,8 +113,10 @@ def apply_columns(form: NormalForm, x: Matrix, careful: bool = True) -> tuple[Ma
         image, residuals = form.apply(column, careful)
         return image, inner(residuals, residuals)
 
-    # With a copy of the form for each column, the products need no transposes between them.
-    image, energies = jax.vmap(apply)(repeated(form, x.shape[1]), x.T)
+    if form.coupling.left.size > cpu.ARITHMETIC_BOUND_ENTRIES:  # Memory for one stack is enough.
+        image, energies = lax.map(partial(apply, form), x.T)
+    else:  # With a copy of the form for each column, the products need no transposes between them.
+        image, energies = jax.vmap(apply)(repeated(form, x.shape[1]), x.T)
     return image.T, energies
 
 

@@ -95,7 +95,9 @@ class OffBlock:
         return jnp.sqrt(inner(step, step) / (len(step[0]) + len(step[1])))
 
 
-def block_gap(coupling: QuickCoupling, members: Bool[Array, "s u"]) -> Scalar:
+def block_gap(
+    coupling: QuickCoupling, members: Bool[Array, "s u"], may_escalate: bool = True
+) -> Scalar:
     """The smallest singular value of the blocks' adjoint operator, their projectors aside.
 
     The projectors are shifted to the top of the spectrum. Filtering a random matrix then makes
@@ -110,7 +112,7 @@ def block_gap(coupling: QuickCoupling, members: Bool[Array, "s u"]) -> Scalar:
         return unit * matmul(amounts, weights)[None, :]
 
     def filtered(start: OnU, rough: bool) -> tuple[OnU, Scalar]:
-        quick = coupling._replace(rough=jnp.asarray(rough))
+        quick = coupling._replace(rough=None if rough else jnp.asarray(False))
         resolution = _NARROW / 2 if rough else rounding_level(unit)
 
         def proceed(x: Filtered) -> Flag:
@@ -119,8 +121,10 @@ def block_gap(coupling: QuickCoupling, members: Bool[Array, "s u"]) -> Scalar:
         rest, found = filter_null(lambda d: quick.schur(d) + projectors_part(d), start, proceed)
         return rest, found.quotient
 
-    first = filtered(probe(unit.shape, unit.dtype, stream=2), rough=True)
-    _, quotient = escalate(first, ~(first[1] < _NARROW), lambda x: filtered(x[0], rough=False))
+    found = filtered(probe(unit.shape, unit.dtype, stream=2), rough=True)
+    if may_escalate:
+        found = escalate(found, ~(found[1] < _NARROW), lambda x: filtered(x[0], rough=False))
+    quotient = found[1]
     return jnp.sqrt(jnp.where(quotient > rounding_level(unit), quotient, 0))
 
 
@@ -150,6 +154,7 @@ def minimize(
     count: int,
     tiling: Tiling | None,
     tol: float,
+    may_escalate: bool,
 ) -> tuple[OffBlock, Bases, Scalar, Flag]:
     """The problem, its minimiser, the gap, and whether the descent converged.
 
@@ -158,13 +163,14 @@ def minimize(
     members = u_labels[None, :] == jnp.arange(count)[:, None]
 
     def problem(exact: Coupling, gap: Array) -> OffBlock:
-        coupling = QuickCoupling.of(exact, tiling)._replace(rough=gap**2 > _NARROW)
+        rough = gap**2 > _NARROW if may_escalate else None
+        coupling = QuickCoupling.of(exact, tiling)._replace(rough=rough)
         return OffBlock(stack, u_labels, v_labels, coupling)
 
     def run(state: _Round) -> _Round:
         point = state[0].point
         exact = couple(on_blocks(_transform(stack, point), u_labels, v_labels))
-        gap = block_gap(QuickCoupling.of(exact, tiling), members)
+        gap = block_gap(QuickCoupling.of(exact, tiling), members, may_escalate)
         return (
             levenberg_marquardt(problem(exact, gap), point, _STEPS, tol),
             exact,
@@ -184,4 +190,5 @@ def minimize(
         run,
         (Minimum(start, no, zero, ~no), blank, zero, jnp.int32(0)),
     )
-    return problem(exact, gap), found.point, gap, found.converged
+    converged = found.converged & (may_escalate | (gap**2 > _NARROW))
+    return problem(exact, gap), found.point, gap, converged

@@ -35,11 +35,11 @@ class Eigenbasis(NamedTuple):
 
 
 def common_eigenbasis(
-    whitened: Stack, count: int, sizes: Sizes | None, tol: float, key: Array | None
+    whitened: Stack, count: int, sizes: Sizes | None, tol: float, escalate: bool, key: Array | None
 ) -> Eigenbasis:
     """For a stack with orthonormal rows. ``sizes`` only say how to tile the products."""
     stack = lax.stop_gradient(whitened)
-    clusters = rough_clusters(stack, count, key)
+    clusters = rough_clusters(stack, count, escalate, key)
     basis = orthonormalize(clusters.vectors, clusters.labels).basis
     rows, v_found = image_clusters(stack, basis, clusters.labels, count)
 
@@ -55,8 +55,9 @@ def common_eigenbasis(
 
     tiling = make_tiling(u_labels, v_labels, count, sizes and tuple(sorted(sizes)))
     problem, point, gap, converged = off_block.minimize(
-        stack, (basis, dual), u_labels, v_labels, count, tiling, tol
+        stack, (basis, dual), u_labels, v_labels, count, tiling, tol, escalate
     )
+    converged &= escalate | clusters.separated
     floor = off_block.floor_at(stack, point, u_labels, v_labels, count)
     basis, dual = as_minimizer(replace(problem, stack=whitened), point)
     return Eigenbasis(basis, u_labels, inverse(dagger(dual)), v_labels, floor, gap, converged)

@@ -21,7 +21,7 @@ from rvsd_jax.linalg.arrays import (
 )
 from rvsd_jax.linalg.factors import eigenbasis
 from rvsd_jax.linalg.krylov import Filtered, filter_null
-from rvsd_jax.linalg.shapes import Integer, Labels, OnU, OnV, Scalar, Stack, Vector
+from rvsd_jax.linalg.shapes import Flag, Integer, Labels, OnU, OnV, Scalar, Stack, Vector
 from rvsd_jax.linalg.stacks import dimensions, identities, scale_columns, sum_outer, times, whiten_v
 from rvsd_jax.solvers.mixed_precision import escalate
 from rvsd_jax.solvers.normal_form import ReducedForm
@@ -38,6 +38,10 @@ class Clusters(NamedTuple):
     labels: Labels
     width: Scalar
     """That of the widest cluster of eigenvalues, over the narrowest gap between two."""
+
+    @property
+    def separated(self) -> Flag:
+        return self.width <= _SEPARATED
 
 
 def _cluster(element: OnU, count: int, error: Scalar) -> tuple[Clusters, Array]:
@@ -104,18 +108,18 @@ def _passes(stack: Stack, count: int, key: Array | None, limit: int, state: _Pas
     return lax.while_loop(lambda x: (x.best.width > _SEPARATED) & (x.number < limit), run, state)
 
 
-def rough_clusters(stack: Stack, count: int, key: Array | None) -> Clusters:
+def rough_clusters(stack: Stack, count: int, may_escalate: bool, key: Array | None) -> Clusters:
     """Filter a random matrix toward the algebra; space its clusters evenly and repeat if needed."""
     size, single = dimensions(stack).u, single_precision(stack)
     nothing = Clusters(identities(stack)[0], jnp.zeros(size, jnp.int32), jnp.asarray(jnp.inf))
     if count == 1:
-        return nothing
+        return nothing._replace(width=jnp.zeros(()))
     state = _Pass(nothing.vectors, jnp.zeros(size), nothing, jnp.int32(0)).astype(single)
     if stack.dtype == single:
         return _passes(stack, count, key, _MAX_PASSES, state).best
     state = _passes(stack.astype(single), count, key, _ROUGH_PASSES, state).astype(stack.dtype)
     finish = partial(_passes, stack, count, key, _MAX_PASSES)
-    return escalate(state, state.best.width <= _SEPARATED, finish).best
+    return (escalate(state, state.best.separated, finish) if may_escalate else state).best
 
 
 def image_clusters(stack: Stack, basis: OnU, labels: Labels, count: int) -> tuple[OnV, Labels]:

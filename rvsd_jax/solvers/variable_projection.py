@@ -5,7 +5,7 @@ matrix-free: conjugate gradients at 7m matrix products an iteration.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
 
@@ -20,14 +20,16 @@ from rvsd_jax.linalg.arrays import (
     dagger,
     inner,
     matmul,
+    poisoned,
     rounding_level,
     single_precision,
 )
-from rvsd_jax.linalg.factors import on_label, orthonormalize
+from rvsd_jax.linalg.factors import on_label, orthonormalize, orthonormalize_once
 from rvsd_jax.linalg.implicit import self_adjoint_solve
 from rvsd_jax.linalg.krylov import conjugate_gradients
 from rvsd_jax.linalg.shapes import Labels, Matrix, Scalar, Stack
 from rvsd_jax.linalg.stacks import (
+    GramSchmidt,
     off_row_space,
     on_blocks,
     premultiply,
@@ -43,6 +45,7 @@ from rvsd_jax.linalg.stacks import (
 from rvsd_jax.solvers.mixed_precision import in_single
 
 _MAX_INNER_STEPS = 1000
+_ROUGH_STEPS = 100
 
 
 class Factors(NamedTuple):
@@ -92,22 +95,30 @@ class _Normal(NamedTuple):
         product = Factors(inside, matmul(self.blocks_h, image).ravel())
         return add_scaled(product, shift.astype(image.real.dtype) + rounding_level(image) / 3, x)
 
-    def solve(self, b: Factors, damping: Scalar, rtol: Scalar, limit: Array) -> Factors:
-        """A large system is solved in single precision, and then finished if that fell short."""
-        flat, single = jax.tree.map(jnp.ravel, b), single_precision(self.gram)
-        guess = None
-        if self.right.size > cpu.ARITHMETIC_BOUND_ENTRIES and single != self.gram.dtype:
+    def solve(self, b: Factors, damping: Scalar, rtol: Scalar, patient: bool) -> Factors:
+        """A large system is solved in single precision, and then finished if that fell short.
+
+        Unless ``patient``, a solve that is slow gives NaN.
+        """
+        # Far from the minimum rtol is large, and a truncated solve gives as good a step.
+        limit = jnp.minimum(1 / rtol, _MAX_INNER_STEPS)
+        short, flat = jnp.minimum(limit, _ROUGH_STEPS), jax.tree.map(jnp.ravel, b)
+        guess, dtype = None, self.gram.dtype
+        if self.right.size > cpu.ARITHMETIC_BOUND_ENTRIES and dtype != single_precision(self.gram):
             rough, part = in_single((self, flat))
             guess, _ = conjugate_gradients(
-                partial(rough.apply, damping),
-                part,
-                rtol=0.8 * rtol,
-                max_steps=jnp.minimum(limit, 100),
+                partial(rough.apply, damping), part, rtol=0.8 * rtol, max_steps=short
             )
-            guess = jax.tree.map(lambda x: jnp.nan_to_num(x).astype(self.gram.dtype), guess)
-        x, _ = conjugate_gradients(
-            partial(self.apply, damping), flat, guess=guess, rtol=rtol, max_steps=limit
+            guess = jax.tree.map(lambda x: jnp.nan_to_num(x).astype(dtype), guess)
+        x, remaining = conjugate_gradients(
+            partial(self.apply, damping),
+            flat,
+            guess=guess,
+            rtol=rtol,
+            max_steps=limit if patient else short,
         )
+        if not patient:
+            x = jax.tree.map(partial(poisoned, ok=(remaining <= 2 * rtol) | (limit == short)), x)
         return jax.tree.map(lambda x, like: x.reshape(like.shape), x, b)
 
 
@@ -119,9 +130,15 @@ class BlockModel:
     data: Stack
     u_labels: Labels
     v_labels: Labels
+    patient: bool = field(default=True, metadata={"static": True})
+    """If not, a step is solved in single precision, and is NaN if that is slow."""
+
+    @property
+    def _gram_schmidt(self) -> GramSchmidt:
+        return orthonormalize if self.patient else orthonormalize_once
 
     def linearize(self, point: Factors) -> Linearized:
-        right, v_map = whiten_v(times(*point))
+        right, v_map = whiten_v(times(*point), self._gram_schmidt)
         return Linearized(matmul(sum_outer(self.data, right), v_map), right)
 
     def _inside(self, stack: Stack) -> Stack:
@@ -148,9 +165,9 @@ class BlockModel:
 
     def normalize(self, point: Factors) -> Factors:
         """The normalised point with the same fit."""
-        columns = orthonormalize(dagger(point.rows), self.u_labels).basis
+        columns = self._gram_schmidt(dagger(point.rows), self.u_labels).basis
         blocks = times(point.blocks, on_label(matmul(point.rows, columns), self.u_labels))
-        return Factors(self._inside(whiten_v(blocks)[0]), dagger(columns))
+        return Factors(self._inside(whiten_v(blocks, self._gram_schmidt)[0]), dagger(columns))
 
     def renormalize(self, point: Factors) -> Factors:
         return point
@@ -169,26 +186,27 @@ class BlockModel:
 
     def solver(self, point: Factors) -> Callable[[Factors, Array, Array], Factors]:
         """``solve`` at one point, with its set-up shared between right sides."""
-        at = self.linearize(point)
+        at, dtype = self.linearize(point), point.rows.dtype
+        if not self.patient:
+            point, at = in_single((point, at))
         # In these coordinates the diagonal parts of the Gauss–Newton matrix are near the identity.
-        left, v_map = orthonormalize(at.left, self.v_labels)
+        left, v_map = self._gram_schmidt(at.left, self.v_labels)
         blocks = premultiply(on_label(cross(left, at.left), self.v_labels), point.blocks)
-        u_map = whiten_u(premultiply(left, blocks))[1]
+        u_map = whiten_u(premultiply(left, blocks), self._gram_schmidt)[1]
         normal = _Normal.of(self, times(blocks, u_map), point.rows, at.right, cross(left, left))
 
         def solve(gradient: Factors, damping: Scalar, rtol: Scalar) -> Factors:
+            gradient = jax.tree.map(lambda x: x.astype(point.rows.dtype), gradient)
             # Conjugate gradients is quicker with the redundant directions left free, so the
             # gradient leaves the chart and the step returns to it, along those directions.
             on_rows = self._across_rows(point, gradient.blocks)
             mixing = on_label(sum_inner(point.blocks, on_rows), self.u_labels)
             rows = gradient.rows + matmul(mixing - self._mixing(point, gradient.rows), point.rows)
             b = Factors(project(v_map, on_rows), cross(u_map, rows))
-            # Far from the minimum rtol is large, and a truncated solve gives as good a step.
-            limit = jnp.minimum(1 / rtol, _MAX_INNER_STEPS)
-            x = normal.solve(b, damping, rtol, limit)
+            x = normal.solve(b, damping, rtol, self.patient)
             rows = matmul(u_map, x.rows)
             moved = premultiply(v_map, x.blocks) + times(point.blocks, self._mixing(point, rows))
-            return self._chart(point, Factors(moved, rows))
+            return jax.tree.map(lambda x: x.astype(dtype), self._chart(point, Factors(moved, rows)))
 
         return solve
 

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -12,6 +13,7 @@ from jax import Array, lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rvsd_jax.backend import cpu
+from rvsd_jax.backend.compiling import quick_options
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.sweep.config import Config
 from rvsd_jax.sweep.fingerprint import fingerprint
@@ -39,7 +41,11 @@ class Shape:
         self.name = json.dumps(static)
         self.counts = (*(len(layout.grid[name]) for name in layout.traced), layout.trials)
         self.mesh = Mesh(np.array(jax.devices()), ("trials",))
-        self._most_instances, self._most_rows = chunk, self._usual_rows()
+        entries = study.outline(static).operators.size if study.makes_instances else None
+        rows = math.prod(self.counts) * layout.width
+        brief = entries is not None and rows * entries < cpu.BRIEF_SWEEP_ENTRIES
+        self.compiler_options = quick_options(optimized=not brief)
+        self._most_instances, self._most_rows = chunk, self._usual_rows(entries, brief)
         whole = self.chunk(math.prod(self.counts), layout.width), layout.width
         require_memory(2000 * math.prod(whole), float, "one chunk", "lower the chunk")
         self.traces = {whole: self._trace(*whole)}
@@ -50,13 +56,13 @@ class Shape:
             given = self._levels(np.zeros((), int)), self._instances(np.zeros((), int))
             self.fingerprint = fingerprint(self._one, *given)
 
-    def _usual_rows(self) -> int:
+    def _usual_rows(self, entries: int | None, brief: bool) -> int:
         # A model that makes its own measurements does not show its size, so it goes cautiously.
-        rows = 16
-        if self.study.makes_instances:
-            rows = cpu.SWEEP_CHUNK_ENTRIES // self.study.outline(self.static).operators.size
-        factor = 1 if jax.default_backend() == "cpu" else _ACCELERATOR_FACTOR
-        return factor * min(cpu.SWEEP_CHUNK_ROWS, rows)
+        few = cpu.FEWEST_LANES - 1
+        rows = min(cpu.SWEEP_CHUNK_ROWS, cpu.SWEEP_CHUNK_ENTRIES // entries) if entries else few
+        if jax.default_backend() != "cpu":
+            return _ACCELERATOR_FACTOR * rows
+        return min(rows, few) if brief else rows  # Lanes too are slow to compile.
 
     def chunk(self, instances: int, width: int) -> int:
         """The instances in one step, on all devices together, such that the steps come out even."""
@@ -77,9 +83,9 @@ class Shape:
         return jax.jit(step, out_shardings=gathered).trace(*inputs)
 
     def lower(self, chunk: int, width: int) -> Any:
-        """A step, ready to compile. JAX frees the compiled code once the trace is let go."""
+        """A function that compiles a step. JAX frees the code once the trace is let go."""
         trace, self.traces = self.traces.get((chunk, width)) or self._trace(chunk, width), {}
-        return trace.lower()
+        return partial(trace.lower().compile, self.compiler_options)
 
     def _levels(self, places: np.ndarray) -> Values:
         return {"noise": np.array(self.layout.levels)[places]} if self.layout.levels else {}

@@ -43,14 +43,14 @@ def tasks_for(shapes: list[Shape], wanted: np.ndarray) -> Iterator[Task]:
 def run_tasks(tasks: list[Task]) -> Iterator[dict[str, np.ndarray]]:
     """The rows a step at a time, computed one step ahead and compiled one task ahead."""
     with ThreadPoolExecutor(1) as compiler:
-        following = compiler.submit(tasks[0].lower().compile) if tasks else None
+        following = compiler.submit(tasks[0].lower()) if tasks else None
         for number, task in enumerate(tasks, 1):
             assert following is not None
             (shape, numbers, levels), chunk = task, task.chunk
             lowered = tasks[number].lower() if number < len(tasks) else None
             call = following.result()
             release_if_crowded()  # Here no other thread is compiling.
-            following = None if lowered is None else compiler.submit(lowered.compile)
+            following = None if lowered is None else compiler.submit(lowered)
             output = call(*shape.inputs(numbers, levels, chunk))
             while len(numbers):
                 current, numbers, ready = numbers[:chunk], numbers[chunk:], output

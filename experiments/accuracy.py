@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import rvsd_jax as rv
-from experiments.benchmark.applications import collinear_tensor
 from experiments.benchmark.baselines import sklearn_mixture
+from experiments.benchmark.tensors import collinear_tensor
 from experiments.benchmark.timing import header, row
 
 

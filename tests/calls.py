@@ -63,7 +63,12 @@ def components(x):
 
 def mixture(x, **options):
     out = rv.gaussian_mixture(x, 2, **options)
-    return out.means, out.log_densities(x), out.predict(x)
+    return out.means, out.log_densities(x), out.predict(x), None if options else out.uncertainty
+
+
+def measured_tensor(t):
+    out = rv.cp(t, 2, mask=tensor > -1, nonnegative=True)
+    return out.approximation, out.uncertainty, out.core_consistency, out.leverages
 
 
 def planted_data(x):
@@ -100,6 +105,7 @@ CALLS = {
     ),
     "planted_subspaces": Call(subspace_problem, np.ones(2)),
     "cp": Call(lambda t: rv.cp(t, 2).approximation, tensor),
+    "cp_with_gaps": Call(measured_tensor, tensor),
     "block_terms": Call(lambda t: rv.block_terms(t, (1, 1)).approximation, tensor),
     "planted_data": Call(planted_data, np.ones(2)),
     "gaussian_mixture": Call(mixture, samples),

@@ -24,6 +24,7 @@ from experiments.benchmark import (
     lowrank,
     sectors,
     speed,
+    tensors,
 )
 from experiments.benchmark.timing import describe_machine
 from rvsd_jax.text import require_known
@@ -44,6 +45,7 @@ sections = {
     "sectors": partial(sectors.main, args.data),
     "lowrank": partial(lowrank.main, args.data),
     "applications": partial(applications.main, args.data),
+    "tensors": partial(tensors.main, args.data),
     "interfaces": partial(interfaces.main, args.only),
     "growth": growth.main,
     "commands": commands.startup,

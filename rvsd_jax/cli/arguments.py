@@ -115,8 +115,9 @@ def _add_cp(command: argparse.ArgumentParser) -> None:
     add("file", type=Path, help="a .npy, .npz or .mat file; NaN marks a missing entry")
     add("--variable", "--var", metavar="NAME", help="the array to read from a .npz or .mat file")
     _add_rank(command, "the number of terms (default: from the data)")
+    add("--nonnegative", action="store_true", help="allow no negative entry in a factor")
     add("--symmetric", action="store_true", help="give every mode the same factor")
-    _add_output(command, "the weights and factors (.npz or .mat)")
+    _add_output(command, "the weights, factors and diagnostics (.npz or .mat)")
 
 
 def _add_tol(command: argparse.ArgumentParser, more: str = "") -> None:

@@ -12,7 +12,8 @@ from rvsd_jax.core.result import checked
 
 
 def _fit(samples: Any, **options: Any) -> dict[str, Any]:
-    return vars(gaussian_mixture(samples, check=False, **options)) | {"decomposition": None}
+    result = gaussian_mixture(samples, check=False, **options)
+    return vars(result) | {"decomposition": None, "fixed_point": None}
 
 
 def run(args: argparse.Namespace) -> None:

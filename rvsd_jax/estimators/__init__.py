@@ -3,7 +3,8 @@
 They take and return NumPy arrays, and compute in float64 whatever JAX's setting is.
 """
 
-from rvsd_jax.estimators.grouping import GaussianMixture, SubspaceClustering
+from rvsd_jax.estimators.grouping import SubspaceClustering
+from rvsd_jax.estimators.mixture import GaussianMixture
 from rvsd_jax.estimators.reduction import CUR, PCA
 
 __all__ = ["CUR", "PCA", "GaussianMixture", "SubspaceClustering"]

@@ -1,4 +1,4 @@
-"""Subspace clustering and Gaussian mixtures as scikit-learn estimators."""
+"""Subspace clustering as a scikit-learn estimator."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,12 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from scipy.special import logsumexp, softmax
-from sklearn.base import BaseEstimator, ClusterMixin, DensityMixin
+from sklearn.base import BaseEstimator, ClusterMixin
 from sklearn.exceptions import ConvergenceWarning
 
 from rvsd_jax.applications.clustering.cluster import CAUSES, cluster_subspaces
-from rvsd_jax.applications.mixtures.mixture import Model, gaussian_mixture
 from rvsd_jax.core.status import Status
 from rvsd_jax.estimators.shared import (
     checked_rows,
@@ -56,43 +54,3 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
     def predict(self, X: Any) -> np.ndarray:
         x = new_rows(self, X)
         return np.array(self.result_.predict(x))
-
-
-class GaussianMixture(DensityMixin, BaseEstimator):
-    """A Gaussian mixture started from its moments; see ``rvsd_jax.gaussian_mixture``."""
-
-    def __init__(
-        self, n_components: int = 1, *, model: Model = "auto", random_state: Any = None
-    ) -> None:
-        self.n_components = n_components
-        self.model = model
-        self.random_state = random_state
-
-    @in_double_precision
-    def fit(self, X: Any, y: Any = None) -> "GaussianMixture":
-        x, key = checked_rows(self, X), key_from(self.random_state)
-        found = gaussian_mixture(x, self.n_components, model=self.model, key=key)
-        self.result_ = jax.tree.map(np.array, found)
-        self.weights_, self.means_ = self.result_.weights, self.result_.means
-        self.covariances_ = self.result_.covariances
-        return self
-
-    @in_double_precision
-    def _log_densities(self, X: Any) -> np.ndarray:
-        x = new_rows(self, X)
-        return np.asarray(self.result_.log_densities(x))
-
-    def predict(self, X: Any) -> np.ndarray:
-        return self._log_densities(X).argmax(axis=1)
-
-    def fit_predict(self, X: Any, y: Any = None) -> np.ndarray:
-        return self.fit(X).predict(X)
-
-    def predict_proba(self, X: Any) -> np.ndarray:
-        return softmax(self._log_densities(X), axis=1)
-
-    def score_samples(self, X: Any) -> np.ndarray:
-        return logsumexp(self._log_densities(X), axis=1)
-
-    def score(self, X: Any, y: Any = None) -> float:
-        return float(self.score_samples(X).mean())

@@ -1,6 +1,7 @@
 """PCA and CUR as scikit-learn transformers."""
 
 from dataclasses import replace
+from numbers import Integral, Real
 from typing import Any
 
 import jax
@@ -19,6 +20,8 @@ from rvsd_jax.estimators.shared import (
 from rvsd_jax.lowrank.cur import Method, cur
 from rvsd_jax.lowrank.pca import Mode, pca
 
+_FIRST_RANK = 32
+
 
 class _AcceptsSparse(BaseEstimator):
     def __sklearn_tags__(self) -> Any:
@@ -27,11 +30,29 @@ class _AcceptsSparse(BaseEstimator):
         return tags
 
 
+def _explaining(x: Any, share: float, mode: Mode) -> Any:
+    """The fewest components that explain more than this share. Large data need not give all."""
+    if not 0 < share < 1:
+        raise ValueError(f"n_components must be a count, or a share between 0 and 1, not {share}")
+    most = min(x.shape)
+    rank = most if most <= 16 * _FIRST_RANK else _FIRST_RANK
+    while True:
+        found = jax.device_get(replace(pca(x, rank, mode=mode), data=None))
+        enough = np.cumsum(found.explained_variance_ratio) > share
+        if enough.any() or rank == most:
+            return found.leading(int(np.argmax(enough)) + 1 if enough.any() else rank)
+        rank = min(4 * rank, most)
+
+
 class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _AcceptsSparse):
-    """Principal components. ``n_components=None`` keeps them all; see ``rvsd_jax.pca``."""
+    """Principal components; see ``rvsd_jax.pca``.
+
+    ``n_components`` is a count, None for all, or a share of the variance between 0 and 1, which
+    keeps the fewest components that explain more.
+    """
 
     def __init__(
-        self, n_components: int | None = None, *, whiten: bool = False, mode: Mode = "auto"
+        self, n_components: float | None = None, *, whiten: bool = False, mode: Mode = "auto"
     ) -> None:
         self.n_components = n_components
         self.whiten = whiten
@@ -40,12 +61,17 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _AcceptsSparse):
     @in_double_precision
     def fit(self, X: Any, y: Any = None) -> "PCA":
         x = checked_rows(self, X, accept_sparse="csr", ensure_min_samples=2)
-        rank = min(x.shape) if self.n_components is None else self.n_components
-        self.result_ = jax.tree.map(np.asarray, replace(pca(x, rank, mode=self.mode), data=None))
+        rank: Any = min(x.shape) if self.n_components is None else self.n_components
+        if isinstance(rank, Real) and not isinstance(rank, Integral):
+            found = _explaining(x, float(rank), self.mode)
+        else:
+            found = pca(x, rank, mode=self.mode)
+        self.result_ = jax.tree.map(np.asarray, replace(found, data=None))
         self.components_, self.mean_ = self.result_.components, self.result_.mean
         self.explained_variance_ = self.result_.explained_variance
         self.explained_variance_ratio_ = self.result_.explained_variance_ratio
-        self.n_components_ = self._n_features_out = rank
+        self.singular_values_ = np.sqrt(self.explained_variance_) * (x.shape[0] - 1) ** 0.5
+        self.n_components_ = self._n_features_out = len(self.components_)
         return self
 
     @in_double_precision

@@ -102,6 +102,12 @@ class PCA:
         scores = scores * self._deviations[..., None, :] if whiten else scores
         return matmul(scores, self.components) + self.mean[..., None, :]
 
+    def leading(self, rank: int) -> "PCA":
+        """The same analysis with only the first ``rank`` components."""
+        names = "explained_variance", "explained_variance_ratio", "_deviations"
+        kept = {name: getattr(self, name)[..., :rank] for name in names}
+        return replace(self, components=self.components[..., :rank, :], **kept)
+
     def scree_plot(self, axes: Any = None) -> Any:
         """Draw each component's share of the variance on Matplotlib axes, and return them."""
         from matplotlib.figure import Figure

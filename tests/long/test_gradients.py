@@ -13,6 +13,8 @@ a, b, c = normal(rng, 3, 5, 3)
 TENSOR = noisy(rng, np.einsum("ir,jr,kr->ijk", a, b, c[:, [0, 1, 1]]), 1e-3)
 SAMPLES = normal(rng, 400, 3) + 8 * np.eye(3)[np.arange(400) % 2]
 RANK_TWO = np.einsum("ir,jr,kr->ijk", a[:, :2], b[:, :2], c[:, :2]) + 1e-3 * TENSOR
+KNOWN = rng.random((5, 5, 5)) < 0.8
+POSITIVE = noisy(rng, np.einsum("ir,jr,kr->ijk", *np.maximum(normal(rng, 3, 5, 2) + 0.7, 0)), 0.05)
 
 
 def polished_mixture(x):
@@ -28,8 +30,16 @@ def polished_mixture(x):
         (lambda x: rv.gaussian_mixture(x, 2, model="spherical", polish=False).means, SAMPLES),
         (polished_mixture, SAMPLES),
         (lambda t: rv.cp(t, 2, method="published", polish=False).factors[1], RANK_TWO),
+        (lambda t: rv.cp(t, 2, mask=KNOWN, nonnegative=True).approximation, POSITIVE),
     ],
-    ids=["block_terms", "cur", "algebraic_mixture", "polished_mixture", "algebraic_cp"],
+    ids=[
+        "block_terms",
+        "cur",
+        "algebraic_mixture",
+        "polished_mixture",
+        "algebraic_cp",
+        "nonnegative_cp",
+    ],
 )
 def test_gradient_matches_finite_differences(function, x):
     both = jax.jit(jax.value_and_grad(lambda x: jnp.sum(jnp.sin(function(x)))))

@@ -72,7 +72,7 @@ def log_densities(components: Components, spherical: bool = False) -> Callable[[
     return evaluate
 
 
-def _step(samples: Samples, components: Components, spherical: bool) -> Fit:
+def step(samples: Samples, components: Components, spherical: bool) -> Fit:
     """One step of EM. The score is that of the components given.
 
     Moments are taken about each component's own mean. About the origin, a component far narrower
@@ -161,14 +161,14 @@ def iterate(
         _, change, number = state
         return (change > tol) & (number < max_steps)
 
-    def step(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
+    def advance(state: tuple[Fit, Array, Array]) -> tuple[Fit, Array, Array]:
         previous, _, number = state
-        fit = _step(samples, widened(previous.components, ties), spherical)
+        fit = step(samples, widened(previous.components, ties), spherical)
         return fit, jnp.abs(fit.score - previous.score), number + 1
 
     low, zero = jnp.full((), -jnp.inf, samples.rows.dtype), jnp.int32(0)
     state = Fit(start, low, zero), -low, zero
-    components, score, collapsed = lax.while_loop(unfinished, step, state)[0]
+    components, score, collapsed = lax.while_loop(unfinished, advance, state)[0]
     collapsed += _dependent_columns(components.covariances)
     return Fit(components, jnp.where(jnp.isnan(score), low, score), collapsed)
 
@@ -188,7 +188,7 @@ def _as_maximizer_jvp(spherical: bool, primals: Any, tangents: Any) -> tuple[Any
 
     def fixed_point(samples: Samples) -> Components:
         return as_fixed_point(
-            lambda x: _step(samples, widened(x, ties), spherical).components, found
+            lambda x: step(samples, widened(x, ties), spherical).components, found
         )
 
     return jax.jvp(fixed_point, primals[:1], tangents[:1])

@@ -24,6 +24,7 @@ from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.operators import MixtureOperators, reduce_samples
 from rvsd_jax.applications.mixtures.resolution import resolution
 from rvsd_jax.applications.mixtures.sums import Samples
+from rvsd_jax.applications.mixtures.uncertainty import FixedPoint, standard_errors
 from rvsd_jax.applications.starts import Start, Started
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
@@ -82,6 +83,20 @@ class Mixture(Verdict, Started):
     no derivative."""
     start_code: Array | None = field(default=None, repr=False)
     """``start`` as a number, which is 0 for the decomposition."""
+    fixed_point: FixedPoint | None = field(default=None, repr=False)
+    """A standardised copy of the samples, and where EM stopped on them, for ``uncertainty``."""
+
+    @property
+    @entry_point
+    def uncertainty(self) -> Array:
+        """Shape (s,). The standard error of each component, relative to its own weight and shape.
+
+        For m samples of a component that overlaps no other, with p parameters, it is about
+        √(p / m). From about 1 on, the samples do not identify the component. It needs polish.
+        """
+        if self.fixed_point is None:
+            raise ValueError("uncertainty is that of EM's fit, so it needs polish=True")
+        return standard_errors(self.fixed_point)
 
     @entry_point
     @maskable
@@ -165,20 +180,26 @@ def _reduce(
     return data, made
 
 
+def _heaviest_first(found: Components) -> Components:
+    order = jnp.argsort(-found.weights)
+    return jax.tree.map(lambda x: x[order], found)
+
+
 def _polished(
     data: _Standardized, starts: list[Components], options: _Options
-) -> tuple[Components, Array, Array, Array]:
-    """EM's components, their status and ``Start``, and the index of the best of ``starts``."""
+) -> tuple[FixedPoint, Array, Array, Array]:
+    """Where EM stops, its status and ``Start``, and the index of the best of ``starts``."""
     x, weights, starts = lax.stop_gradient((data.x, data.weights, starts))
     count, is_round = options.num_components, options.model == "spherical"
     ties = resolution(x, search.pool(x))
     first, start, best = search.best_start(x, weights, starts, count, is_round, ties)
     # On a subspace a variance of 0 is the model, and a sphere cannot narrow in one column.
     floor = None if options.model in ("low_rank", "spherical") else ties
-    found, score, _ = em.iterate(Samples.of(x, weights), first, is_round, 1e-5, 300, floor)
-    found = em.as_maximizer(is_round, Samples.of(data.x, data.weights), floor, found)
+    samples = Samples.of(data.x, data.weights)
+    found, score, _ = em.iterate(lax.stop_gradient(samples), first, is_round, 1e-5, 300, floor)
+    found = em.as_maximizer(is_round, samples, floor, found)
     status = first_failure((Status.NOT_CONVERGED, jnp.isfinite(score)))
-    return em.reported(found, floor, _LAST_FLOOR), status, start, best
+    return FixedPoint(samples, _heaviest_first(found), floor, is_round), status, start, best
 
 
 @partial(jax.jit, static_argnums=4)
@@ -194,10 +215,11 @@ def _finish(
     if clusters is not None:
         starts.append(_from_labels(data.x, data.weights, clusters[0], options.num_components))
     is_round, frame = options.model == "spherical", data.frame
-    start = jnp.int32(Start.DECOMPOSITION)
+    start, fixed_point = jnp.int32(Start.DECOMPOSITION), None
     decomposition = decompositions[0] if decompositions else None
     if options.polish:
-        found, status, start, best = _polished(data, starts, options)
+        fixed_point, status, start, best = _polished(data, starts, options)
+        found = em.reported(fixed_point.components, fixed_point.ties, _LAST_FLOOR)
         if len(decompositions) == 2:
             decomposition = select(best == 0, *decompositions)
         decomposition = no_derivative("the decomposition of a polished fit", decomposition, data)
@@ -211,18 +233,19 @@ def _finish(
     score = Samples.of(data.x, data.weights).total(
         lambda z, w: matmul(w, jax.nn.logsumexp(evaluate(z), axis=0))
     )
-    order, found = jnp.argsort(-found.weights), frame.original_components(found)
+    found = frame.original_components(_heaviest_first(found))
     # Squares leave the range of a dtype long before the samples do.
     variances = jnp.abs(jnp.diagonal(found.covariances, axis1=1, axis2=2))
     in_range = first_failure((Status.NOT_FINITE, jnp.all(jnp.isfinite(jnp.log(variances)))))
     return Mixture(
-        found.weights[order] / jnp.sum(found.weights),
-        found.means[order],
-        found.covariances[order],
+        found.weights / jnp.sum(found.weights),
+        found.means,
+        found.covariances,
         score - frame.log_volume,
         either_failure(data.status, either_failure(status, in_range)),
         decomposition,
         start,
+        fixed_point,
     )
 
 

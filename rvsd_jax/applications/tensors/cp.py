@@ -1,9 +1,10 @@
 """The canonical polyadic decomposition."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,8 @@ import numpy as np
 from jax import Array, lax
 
 from rvsd_jax.applications.starts import Start, Started
-from rvsd_jax.applications.tensors import identifiability, slices
+from rvsd_jax.applications.tensors import diagnostics, identifiability, slices
+from rvsd_jax.applications.tensors.alternating import require_room
 from rvsd_jax.applications.tensors.model import (
     CPModel,
     Factors,
@@ -20,6 +22,8 @@ from rvsd_jax.applications.tensors.model import (
 )
 from rvsd_jax.applications.tensors.operators import TensorOperators, reduce_tensor
 from rvsd_jax.applications.tensors.polish import LARGEST_WEIGHTS, best_fit
+from rvsd_jax.applications.tensors.rank import Choice, choose_rank
+from rvsd_jax.applications.tensors.restarts import restarted_fit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.options import Method, OwnMethod
@@ -29,14 +33,11 @@ from rvsd_jax.core.status import Status, either_failure, first_failure
 from rvsd_jax.linalg.arrays import (
     epsilon,
     inner,
-    is_traced,
+    safe_divide,
     safe_sqrt,
 )
 from rvsd_jax.linalg.no_derivative import no_derivative
-from rvsd_jax.lowrank.rank import leading_gap
-from rvsd_jax.lowrank.svd import sign_factors, svd
-
-_HIGHEST_CHOSEN_RANK = 40
+from rvsd_jax.lowrank.svd import sign_factors
 
 
 @jax.tree_util.register_dataclass
@@ -55,6 +56,8 @@ class CP(Verdict, Started, tuple[Any, ...]):
     """Of the :func:`tensor_operators`, before any polish. With polish it has no derivative."""
     start_code: Array | None = field(default=None, repr=False)
     """``start`` as a number, which is 0 for the decomposition."""
+    data: tuple[Array, Array | None] | None = field(default=None, repr=False)
+    """The tensor and the mask of its known entries, for the diagnostics."""
 
     def __new__(cls, weights: Array, factors: list[Array], *_: Any, **__: Any) -> "CP":
         return tuple.__new__(cls, (weights, factors))
@@ -67,6 +70,35 @@ class CP(Verdict, Started, tuple[Any, ...]):
     def approximation(self) -> Array:
         """The tensor that the terms add up to."""
         return assemble([self.factors[0] * self.weights[None], *self.factors[1:]])
+
+    @property
+    def uncertainty(self) -> Array:
+        """Shape (rank,). The standard error of each term's direction, as an angle.
+
+        It is that of a least-squares fit, to first order, for noise like the residual's.
+        """
+        return self._diagnostic(diagnostics.uncertainty)
+
+    @property
+    def core_consistency(self) -> Array:
+        """Near 100 if these terms need not interact, and below 50 if the rank is too high."""
+        return self._diagnostic(diagnostics.core_consistency)
+
+    @property
+    def leverages(self) -> list[Array]:
+        """For each mode, how far each slice decides the fit, from 0 to 1. They add to the rank."""
+        return self._diagnostic(diagnostics.leverages)
+
+    @property
+    def slice_residuals(self) -> list[Array]:
+        """For each mode, the root mean square misfit of each slice's known entries."""
+        return self._diagnostic(diagnostics.slice_residuals)
+
+    @entry_point
+    def _diagnostic(self, measure: Callable[[diagnostics.Fitted], Any]) -> Any:
+        if self.data is None:
+            raise ValueError("this result does not hold its tensor")
+        return _diagnose(measure, *self.data, self.weights, self.factors)
 
     def plot_factors(self, panels: Any = None) -> Any:
         """Draw each mode's factor on its own Matplotlib axes, and return them."""
@@ -84,37 +116,57 @@ class CP(Verdict, Started, tuple[Any, ...]):
         return panels
 
 
+@partial(jax.jit, static_argnums=0)
+def _diagnose(measure: Any, tensor: Array, mask: Any, weights: Array, factors: Factors) -> Any:
+    arrays = tensor, mask, weights, factors
+    if weights.ndim > 1:
+        return jax.vmap(partial(_diagnose, measure))(*arrays)
+    found = measure(diagnostics.Fitted.of(*lax.stop_gradient(arrays)))
+    return no_derivative(measure.__name__, found, arrays)
+
+
 def canonical(factors: Factors, symmetric: bool) -> tuple[Array, Factors]:
     """Weights and unit columns, with a fixed order and fixed signs."""
-    units = [x / column_norms(x) for x in factors]
-    units = [x * sign_factors(x) for x in units]
+    units = [safe_divide(x, column_norms(x)) for x in factors]
+    units = [jnp.where(column_norms(x) == 0, 0, x * sign_factors(x)) for x in units]
     if symmetric:
         mean = sum(x * jnp.sign(jnp.sum(x.conj() * units[0], axis=0, keepdims=True)) for x in units)
         units = [mean / column_norms(jnp.asarray(mean))] * len(units)
     weights = math.prod(jnp.sum(u.conj() * x, axis=0) for u, x in zip(units, factors, strict=True))
     weights = jnp.asarray(weights)
     if not symmetric:
-        units[0], weights = units[0] * (weights / jnp.abs(weights))[None], jnp.abs(weights)
+        phases, weights = safe_divide(weights, jnp.abs(weights)), jnp.abs(weights)
+        units[0] = units[0] * phases[None]
     order = jnp.argsort(-jnp.abs(weights))
     return weights[order], [x[:, order] for x in units]
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+class _Options(NamedTuple):
+    symmetric: bool
+    nonnegative: bool
+    polish: bool
+
+
+@partial(jax.jit, static_argnums=4)
 def _finish(
     tensor: Array,
     mask: Array | None,
     made: TensorOperators,
     decomposition: Decomposition,
-    symmetric: bool,
-    polish: bool,
+    options: _Options,
 ) -> CP:
     """From the blocks to polished terms and their verdict."""
     data, norm = slices.to_unit(tensor, mask)
+    symmetric, nonnegative, polish = options
     model, status = CPModel(data, mask), decomposition.status
     factors = replace(made, operators=made.operators / norm).recover(decomposition)
     factors, start = model.start_from(factors), jnp.int32(Start.DECOMPOSITION)
     if polish:
-        factors, trapped, start = best_fit(model, factors, (status != 0) | (mask is not None))
+        if mask is None and not nonnegative:
+            factors, start, trapped = best_fit(model, factors, status != 0)
+        else:
+            constrained = replace(model, nonnegative=nonnegative)
+            factors, start, trapped = restarted_fit(constrained, factors)
         decomposition = no_derivative("the decomposition of a polished fit", decomposition, tensor)
     weights, units = canonical(factors, symmetric)
     error = model.squared_error([units[0] * weights[None], *units[1:]])
@@ -145,31 +197,16 @@ def _cp(
     mask: Array | None,
     rank: int,
     method: Method | OwnMethod,
-    symmetric: bool,
-    polish: bool,
+    options: _Options,
     key: Array | None,
 ) -> CP:
-    made = reduce_tensor(lax.stop_gradient(tensor) if polish else tensor, mask, rank)
+    made = reduce_tensor(lax.stop_gradient(tensor) if options.polish else tensor, mask, rank)
     spaces: dict[str, Any] = {"domain": made.domain, "codomain": made.codomain}
     out = decompose(made.operators, dims=made.dims, **spaces, method=method, key=key, check=False)
-    return _finish(tensor, mask, made, out, symmetric, polish)
+    return _finish(tensor, mask, made, out, options)
 
 
-_compiled_cp = jax.jit(_cp, static_argnums=(2, 3, 4, 5))
-
-
-def choose_rank(tensor: Array, mask: Array | None) -> int:
-    """The widest gap among the leading singular values of the row unfolding."""
-    if is_traced(tensor, mask):
-        raise ValueError("give rank under jit, vmap or grad; a plain call chooses it")
-    groups, most = slices.grouping(tensor.shape)
-    folded = slices.fold(slices.to_unit(tensor, mask)[0], groups)
-    unfolding = folded.reshape(len(folded), -1)
-    count = min(most + 1, _HIGHEST_CHOSEN_RANK + 1, *unfolding.shape)
-    values = np.nan_to_num(svd(unfolding, count, tol=1e-2, check=False).s)
-    if len(values) < 3 or not values[0] > 0:
-        return 1
-    return min(leading_gap(values, len(values) * epsilon(unfolding) * values[0], 100)[0], most)
+_compiled_cp = jax.jit(_cp, static_argnums=(2, 3, 4))
 
 
 @entry_point
@@ -180,6 +217,7 @@ def cp(
     *,
     mask: Any = None,
     symmetric: bool = False,
+    nonnegative: bool = False,
     method: Method | OwnMethod = "spectral",
     polish: bool = True,
     key: Array | None = None,
@@ -192,9 +230,11 @@ def cp(
 
     Args:
         tensor: Real or complex. In a plain call, NaN marks a missing entry.
-        rank: Static. If None, a plain call takes the widest gap in an unfolding's spectrum.
+        rank: Static. If None, a plain call takes the one beyond which a term gains far less,
+            and fails if there is none.
         mask: True where an entry is known. Under a transformation it is the way to mark gaps.
         symmetric: Whether the tensor is symmetric, so that all the factors are one.
+        nonnegative: Whether no entry of a factor may be negative. The tensor's own may be.
         method: That of :func:`decompose`, for the algebraic answer.
         polish: Whether to go on from the algebraic answer to the nearest least-squares fit.
         key: A JAX random key. None stands for one fixed key, so results repeat.
@@ -209,12 +249,24 @@ def cp(
     >>> np.round(cp(cube, 2, polish=False).weights).tolist()
     [3.0, 2.0]
     """
-    array, known = slices.check_tensor(tensor, mask)
-    rank = choose_rank(array, known) if rank is None else rank
+    array, known = slices.check_tensor(tensor, mask, nonnegative)
+    if nonnegative and not polish:
+        raise ValueError("nonnegative factors need polish: the algebraic ones have any sign")
+    rank, doubt = choose_rank(array, known, nonnegative) if rank is None else Choice(rank)
     rank = slices.check_rank(rank, array.shape)
     if symmetric and len(set(array.shape)) > 1:
         raise ValueError(f"a symmetric tensor has equal sides, not shape {array.shape}")
+    if known is not None or nonnegative:
+        require_room(CPModel(array, known), rank)
     # A caller's own method runs outside any jit of ours.
     run = _compiled_cp if isinstance(method, str) else _cp
-    result = run(array, known, rank, method, symmetric, polish, key)
-    return checked(result, ("weights", "factors"), slices.CAUSES) if check else result
+    result = run(array, known, rank, method, _Options(symmetric, nonnegative, polish), key)
+    result = replace(result, data=(array, known))
+    return judged(result, doubt, check)
+
+
+def judged(result: CP, doubt: str | None, check: bool = True) -> CP:
+    """The result, failed also if its rank was chosen with this doubt."""
+    causes = {Status.TOO_NOISY: doubt} if doubt else slices.CAUSES
+    result = replace(result, status=jnp.int32(Status.TOO_NOISY)) if doubt else result
+    return checked(result, ("weights", "factors"), causes) if check else result

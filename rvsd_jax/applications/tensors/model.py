@@ -21,6 +21,7 @@ from rvsd_jax.linalg.arrays import (
     eye_like,
     inner,
     matmul,
+    rounding_level,
     safe_divide,
     safe_sqrt,
 )
@@ -38,7 +39,7 @@ def khatri_rao(factors: Factors) -> Array:
     return product
 
 
-def _halves(shape: tuple[int, ...]) -> int:
+def halves(shape: tuple[int, ...]) -> int:
     """Where to cut the modes so that the two sides are closest in size."""
     return min(range(1, len(shape)), key=lambda k: math.prod(shape[:k]) + math.prod(shape[k:]))
 
@@ -46,13 +47,13 @@ def _halves(shape: tuple[int, ...]) -> int:
 def assemble(factors: Factors) -> Array:
     """The sum of the outer products of matching columns."""
     shape = tuple(map(len, factors))
-    cut = _halves(shape)
+    cut = halves(shape)
     return matmul(khatri_rao(factors[:cut]), khatri_rao(factors[cut:]).T).reshape(shape)
 
 
 def contractions(tensor: Array, factors: Factors) -> Factors:
     """For each mode, the tensor against the conjugates of all the other factors, in two passes."""
-    cut, others = _halves(tensor.shape), [factor.conj() for factor in factors]
+    cut, others = halves(tensor.shape), [factor.conj() for factor in factors]
     flat, found = tensor.reshape(math.prod(tensor.shape[:cut]), -1), []
     left, right = khatri_rao(others[:cut]), khatri_rao(others[cut:])
     for side, part in ((others[:cut], matmul(flat, right)), (others[cut:], matmul(left.T, flat).T)):
@@ -77,6 +78,8 @@ class CPModel:
     """True where an entry is known, or None if all are."""
     repeats: tuple[int, ...] | None = field(default=None, metadata={"static": True})
     """How many terms share each column of the last factor, for blocks (L, L, 1)."""
+    nonnegative: bool = field(default=False, metadata={"static": True})
+    """If so, steps are cut off at 0, and leave alone the zeros that the gradient holds there."""
 
     def _sharing(self) -> np.ndarray:
         assert self.repeats is not None
@@ -133,7 +136,10 @@ class CPModel:
         return [jnp.zeros_like(factor) for factor in point]
 
     def retract(self, point: Factors, step: Factors) -> Factors:
-        return self.normalize(add_scaled(point, 1, self._chart(point, step)))
+        moved = add_scaled(point, 1, self._chart(point, step))
+        if self.nonnegative:
+            moved = [jnp.where(x > 0, x, 0) for x in moved]
+        return self.normalize(moved)
 
     def normalize(self, point: Factors) -> Factors:
         """The same tensor, with its weights in the first factor."""
@@ -147,7 +153,11 @@ class CPModel:
     def loss_and_gradient(self, point: Factors) -> tuple[Array, Factors]:
         misfit = self.misfit(point)
         parts = contractions(misfit, self.expand(point))
-        return inner(misfit, misfit) / 2, self.gradient(point, parts)
+        gradient = self.gradient(point, parts)
+        if self.nonnegative:
+            pairs = zip(point, gradient, strict=True)
+            gradient = [jnp.where((x > 0) | (g < -rounding_level(g)), g, 0) for x, g in pairs]
+        return inner(misfit, misfit) / 2, gradient
 
     def gradient(self, point: Factors, parts: Factors) -> Factors:
         """A gradient in the chart, from that in the expanded factors."""
@@ -178,9 +188,14 @@ class CPModel:
             lapack.inverse(x + eye_like(x) * r) for x, r in zip(blocks, ridges, strict=True)
         ]
 
+        def movable(step: Factors) -> Factors:
+            if not self.nonnegative:
+                return step
+            return [d * ((x > 0) | (g != 0)) for d, x, g in zip(step, point, gradient, strict=True)]
+
         def apply(step: Factors) -> Factors:
             image = self._collect(self._normal(factors, grams, self.expand(step)))
-            return [x + r * d for x, r, d in zip(image, ridges, step, strict=True)]
+            return movable([x + r * d for x, r, d in zip(image, ridges, step, strict=True)])
 
         # The scalings are left free, which is quicker; their part of the step then moves to the
         # first factor, whose columns carry the weights.
@@ -193,7 +208,7 @@ class CPModel:
         step, _ = conjugate_gradients(
             apply,
             free,
-            precondition=lambda r: list(map(matmul, r, inverses)),
+            precondition=lambda r: movable(list(map(matmul, r, inverses))),
             rtol=rtol,
             max_steps=_MAX_INNER_STEPS,
         )

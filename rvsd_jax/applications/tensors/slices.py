@@ -1,6 +1,7 @@
 """From a tensor to small operators, and what the decompositions of tensors share."""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from itertools import product
 from typing import Any, NamedTuple
@@ -41,12 +42,14 @@ CAUSES = {
 }
 
 
-def check_tensor(tensor: Any, mask: Any) -> tuple[Array, Array | None]:
+def check_tensor(tensor: Any, mask: Any, nonnegative: bool = False) -> tuple[Array, Array | None]:
     """The tensor, and which entries are known: None if a plain call shows that all are."""
     concrete = not is_traced(tensor)
     array = as_inexact(tensor, "tensor", missing=True)
     if array.ndim < 3 or array.size == 0:
         raise ValueError(f"tensor must be non-empty with 3 or more axes, not shape {array.shape}")
+    if nonnegative and jnp.iscomplexobj(array):
+        raise ValueError("nonnegative factors need a real tensor")
     require_memory(8 * array.size, array.dtype, "this tensor")
     if mask is not None and np.shape(mask) != array.shape:
         raise ValueError(f"mask has shape {np.shape(mask)}, but tensor has {array.shape}")
@@ -105,6 +108,13 @@ def fold(tensor: Array, groups: Groups) -> Array:
     return jnp.transpose(tensor, [mode for group in groups for mode in group]).reshape(sizes)
 
 
+def multiply_modes(tensor: Array, matrices: Sequence[Array]) -> Array:
+    """Apply one matrix to each axis."""
+    for matrix in matrices:  # Each pass takes the first axis and moves it to the back.
+        tensor = matmul(tensor.reshape(len(tensor), -1).T, matrix.T).reshape(*tensor.shape[1:], -1)
+    return tensor
+
+
 class Compressed(NamedTuple):
     """A tensor ≈ ``core`` with each axis carried by a basis."""
 
@@ -114,12 +124,7 @@ class Compressed(NamedTuple):
     """The least ratio of a kept singular value to the first, over the rows and the columns."""
 
     def expand(self) -> Array:
-        tensor = self.core
-        for basis in self.bases:
-            tensor = matmul(tensor.reshape(len(tensor), -1).T, basis.T).reshape(
-                *tensor.shape[1:], -1
-            )
-        return tensor
+        return multiply_modes(self.core, self.bases)
 
 
 def _compress(tensor: Array, ranks: tuple[int, ...]) -> Compressed:

@@ -140,6 +140,21 @@ def test_trials_are_compared_where_a_fingerprint_cannot_tell(folder, tmp_path, m
             sweep(place, model=function)
 
 
+def test_a_callback_s_folder_grows_although_rounding_depends_on_the_batch(tmp_path, made):
+    def residue(key, scale=1.0):
+        like = jax.ShapeDtypeStruct((), jnp.float64)
+        rounding = lambda x: 1e-17 * np.size(x) * (x / x + SETTINGS["shift"])  # noqa: E731
+        x = scale + jax.random.uniform(key)
+        return {"y": jax.pure_callback(rounding, like, x, vmap_method="expand_dims")}
+
+    sweep(tmp_path, {"trials": 6, "grid": {"scale": 1}}, model=residue)
+    larger = {"trials": 7, "grid": {"scale": [1, 2]}}
+    assert len(sweep(tmp_path, larger, model=residue).trials) == sum(made) == 14
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(ValueError, match="own functions"):
+        patch.setitem(SETTINGS, "shift", 0.3)
+        sweep(tmp_path, larger, model=residue)
+
+
 def test_only_the_rows_of_a_cut_off_part_are_redone(folder, finished, made):
     (folder / "parts").mkdir()
     for start, stop in ((0, 7), (7, 16), (16, 24)):
@@ -270,6 +285,8 @@ def test_rows_of_another_version_are_checked_and_recorded(folder, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ValueError, match=r"\(now 9.0\)"):
         patch.setitem(SETTINGS, "shift", 1e-4)
         sweep(folder, CONFIG | {"trials": 7})
+    with pytest.warns(UserWarning, match=r"were made with rvsd-jax \S+ \(now 9.0\)$"):
+        sweep(folder)
     assert contents(folder) == before
     with pytest.warns(UserWarning, match=r"rvsd-jax \S+ \(now 9.0\); 24 of them were run again"):
         found = sweep(folder, CONFIG | {"trials": 7})

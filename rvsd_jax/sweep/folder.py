@@ -68,8 +68,8 @@ class Folder:
         same_grid = identity.stored_grid(manifest, store.defaults) == sweep["parameters"]
         self.keeps_table = finished and same_grid and manifest["rows"] == sweep["rows"]
         self.stored, self.pieces = store.scan()
-        mixes = self.stored.any() and not self.stored.all()
-        self.others = other_versions(manifest, maker) if mixes else []
+        self.others = ", ".join(other_versions(manifest, maker)) if self.stored.any() else ""
+        self.mixes = bool(self.others) and not self.stored.all()
         if self.pieces and not self.keeps_table:
             self._require_same_columns(has_table)
 
@@ -85,36 +85,29 @@ class Folder:
     def sample(self) -> np.ndarray:
         """The mask of the stored rows to run again, because nothing else shows them to be ours."""
         layout = self.store.layout
-        if self.others:
+        if self.mixes:
             return layout.first_trials(self.stored, _TRIALS_OF_OTHER_VERSIONS)
         doubted = self.stored & ~np.repeat(self.proven, layout.size // len(self.shapes))
         return layout.first_trials(doubted, 1) if doubted.any() else doubted
 
     def missing(self, sample: np.ndarray, steps: list[dict[str, np.ndarray]]) -> np.ndarray:
         """The mask of the rows to compute, if the sample came out as it is stored."""
-        makers = ", ".join(self.others)
         if steps:
             old = pa.concat_tables(self.store.in_order(self.pieces, sample))
             new = pa.concat_tables(map(self.store.table, steps))
             new = new.take(np.argsort(self.store.layout.places(new)))
             if not identity.agree(old, new, self.shapes):
-                if not self.others:
-                    raise identity.refusal(self.path, "own functions")
-                raise ValueError(
-                    f"the rows in {self.path} were made with {makers}, and this run computes "
-                    "other rows; choose another folder"
-                )
+                cause = f"rows, made with {self.others}" if self.mixes else "own functions"
+                raise identity.refusal(self.path, cause)
         if self.others:
-            warnings.warn(
-                f"adding to rows made with {makers}; {sample.sum():,} of them were run again, "
-                "and agree",
-                stacklevel=2,
-            )
+            checked = f"; {sample.sum():,} of them were run again, and agree" * self.mixes
+            text = f"the rows in {self.path} were made with {self.others}{checked}"
+            warnings.warn(text, stacklevel=2)
         return ~self.stored
 
     def add(self, steps: Steps, bar: Any) -> None:
         """Store the rows as they come, and those at hand when the run is interrupted."""
-        self.manifest = with_maker(self.manifest, self.maker)
+        self.manifest = with_maker(self.manifest, self.maker, identity.witnesses(self.shapes))
         write_manifest(self.path, self.manifest)
         pending, saved = [], time.monotonic()
         try:

@@ -57,20 +57,30 @@ def fingerprints(shapes: list[Shape]) -> dict[str, str]:
     return {shape.name: shape.fingerprint[0] for shape in shapes if shape.fingerprint}
 
 
-def is_proven(folder: Path, stored: Manifest, new: Manifest, shape: Shape) -> bool:
-    """Whether fingerprints show that a shape's own functions are as they were.
+def witnesses(shapes: list[Shape]) -> dict[str, Any]:
+    """What it records where a fingerprint is not complete: outputs, and the grid that gave them."""
+    layout = shapes[0].layout
+    grid = {name: values for name, values in layout.grid.items() if name not in layout.static}
+    opaque = [shape for shape in shapes if shape.fingerprint and not shape.fingerprint[1]]
+    return {shape.name: {"grid": grid, "digest": shape.witness(grid)} for shape in opaque}
 
-    If not, only running its trials again can tell. If they show an edit, the folder is refused.
+
+def is_proven(folder: Path, stored: Manifest, new: Manifest, shape: Shape) -> bool:
+    """Whether the manifest shows that a shape's own functions are as they were.
+
+    If not, only comparing rows can tell. If it shows an edit, the folder is refused.
     """
-    digest, proven = shape.fingerprint or (None, True)
+    (digest, complete), proven = shape.fingerprint or (None, True), True
     for maker in makers(stored):
         known = maker["functions"].get(shape.name)
-        if known == digest:
-            continue
-        # The same functions may trace differently under other versions or on other devices.
-        if known and same_platform(maker, new):
-            raise refusal(folder, "own functions")
-        proven = False
+        if known != digest:
+            # The same functions may trace differently under other versions or on other devices.
+            if known and same_platform(maker, new):
+                raise refusal(folder, "own functions")
+            proven = False
+        elif not complete:
+            seen = maker.get("witnesses", {}).get(shape.name)
+            proven = proven and bool(seen) and shape.witness(seen["grid"]) == seen["digest"]
     return proven
 
 
@@ -82,8 +92,10 @@ def agree(old: pa.Table, new: pa.Table, shapes: list[Shape]) -> bool:
             return old[name].equals(new[name])
         a, b = old[name].to_numpy(), new[name].to_numpy()
         single = any(shape.columns.get(name, b.dtype).itemsize < 8 for shape in shapes)
-        tolerance = np.finfo(np.float32 if single else np.float64).eps ** 0.5
+        epsilon = np.finfo(np.float32 if single else np.float64).eps
+        # Our own columns have no unit, so one far below 1 may be nothing but rounding.
+        floor = 0 if shapes[0].study.is_own_column(name) else epsilon**0.75
         size = np.abs(b[np.isfinite(b)]).max(initial=0)
-        return np.allclose(a, b, 0, tolerance * size, equal_nan=True)
+        return np.allclose(a, b, 0, max(epsilon**0.5 * size, floor), equal_nan=True)
 
     return all(map(close, new.column_names))

@@ -1,8 +1,8 @@
 """A folder's manifest: which sweep it holds, and what made its rows.
 
 Its ``config``, ``parameters`` and ``rows`` describe the table, so they change only when a larger
-sweep has finished. ``versions``, ``device`` and ``functions`` describe the *maker* of the first
-rows, and ``extended_by`` lists any other makers.
+sweep has finished. ``versions``, ``device``, ``functions`` and ``witnesses`` describe the *maker*
+of the first rows, and ``extended_by`` lists any other makers.
 """
 
 import copy
@@ -73,14 +73,15 @@ def other_versions(manifest: Manifest, maker: Manifest) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def with_maker(manifest: Manifest, maker: Manifest) -> Manifest:
+def with_maker(manifest: Manifest, maker: Manifest, witnesses: Mapping[str, Any]) -> Manifest:
     """The manifest, with this maker on record before it stores a row."""
     manifest = copy.deepcopy(manifest)
-    for known in makers(manifest):
-        if same_platform(known, maker):
-            known["functions"] |= maker["functions"]
-            return manifest
-    return manifest | {"extended_by": [*manifest.get("extended_by", ()), maker]}
+    known = next((x for x in makers(manifest) if same_platform(x, maker)), None)
+    if known is None:
+        manifest.setdefault("extended_by", []).append(known := copy.deepcopy(maker))
+    known["functions"] |= maker["functions"]
+    known["witnesses"] = known.get("witnesses", {}) | witnesses
+    return manifest
 
 
 def read_manifest(folder: Path) -> Manifest:

@@ -1,5 +1,6 @@
 """Turning a grid into compiled, sharded steps, and their output into rows."""
 
+import hashlib
 import json
 import math
 from collections.abc import Mapping
@@ -55,6 +56,23 @@ class Shape:
             # Of one trial, so that it depends on neither the grid, the chunk nor the devices.
             given = self._levels(np.zeros((), int)), self._instances(np.zeros((), int))
             self.fingerprint = fingerprint(self._one, *given)
+        self._alone = jax.jit(lambda point: self._one({}, point))
+        self._outputs: dict[tuple[float, ...], bytes] = {}
+
+    def witness(self, grid: Mapping[str, list[float]]) -> str:
+        """A digest of the outputs of trial 0 at each of these values of the traced parameters.
+
+        It sees what a callback to Python does. Each trial runs alone, so that its rounding does not
+        depend on a batch, and the digest repeats bit for bit.
+        """
+        digest = hashlib.sha256()
+        for values in product(*grid.values()):
+            if values not in self._outputs:
+                point = dict(zip(grid, map(np.array, values), strict=True))
+                found = self._alone(point | {"trial": np.int32(0)})
+                self._outputs[values] = b"".join(np.asarray(x).tobytes() for x in found.values())
+            digest.update(self._outputs[values])
+        return digest.hexdigest()
 
     def _usual_rows(self, entries: int | None, brief: bool) -> int:
         # A model that makes its own measurements does not show its size, so it goes cautiously.

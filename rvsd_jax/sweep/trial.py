@@ -176,6 +176,10 @@ class Study:
         named = any(parameters.get(name) in known for name, known in self.functions.items())
         return named or bool(self.custom) or not self.built_in
 
+    def is_own_column(self, name: str) -> bool:
+        """Whether the user's code decides what this column means."""
+        return name in self.custom or not (self.built_in or self.makes_instances)
+
     def trial(self, seed: Any, number: Any, parameters: Mapping[str, Any]) -> Trial:
         """Trial ``number``. It draws the same random numbers at every point of the grid."""
         keys = trial_keys(seed, number)

@@ -71,6 +71,12 @@ def inverse(a: Matrix) -> Matrix:
     return jnp.linalg.inv(a)
 
 
+@_kernel(1)
+def log_determinant(a: Matrix) -> Scalar:
+    """log |det a|, by LU."""
+    return jnp.sum(jnp.log(jnp.abs(jnp.diagonal(lax.linalg.lu(a)[0]))))
+
+
 @_kernel(4)
 def _householder(a: Matrix) -> tuple[Matrix, Matrix]:
     q, r = jnp.linalg.qr(a)

@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jaxtyping import Bool, Float
 
@@ -26,6 +27,31 @@ Pattern = Bool[Array, "n n"]
 """Which entries lie inside a block."""
 Table = Float[Array, "n n"]
 _LEAST_CURVATURE = 1e-3
+
+
+class Task(NamedTuple):
+    """What is static about a fit."""
+
+    kind: Kind
+    sizes: tuple[int, ...]
+    criterion: Literal["auto", "pham", "off_block", "pooled"] = "auto"
+    """For a congruence, "auto" is Pham's where that suits the matrices. Only one need compile."""
+    real: bool = False
+    """Whether the basis is real even if the matrices are not. Only with Pham's criterion."""
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The block number of each column."""
+        return np.repeat(np.arange(len(self.sizes), dtype=np.int32), self.sizes)
+
+    @property
+    def diagonal(self) -> bool:
+        """Whether every block is 1 × 1."""
+        return max(self.sizes) == 1
+
+    def identity(self, like: Array) -> Matrix:
+        """The identity, in the dtype of the basis."""
+        return jnp.eye(sum(self.sizes), dtype=like.real.dtype if self.real else like.dtype)
 
 
 class Expansion(NamedTuple):
@@ -131,11 +157,14 @@ class OffBlock:
     frozen: Flag
     """Whether the basis inside each block stays as it is."""
     kind: Kind = field(metadata={"static": True})
+    pooled: bool = field(default=False, metadata={"static": True})
+    """Whether the matrices share one size. For the orthogonal kind this is JADE's criterion."""
 
     def _weights(self, stack: Stack) -> tuple[Table, Array, Array, Array]:
         """Each entry's penalty; each matrix's penalised squared norm, share and weight."""
         penalty = jnp.where(self.inside, 1, self.contrast)
         norms = jnp.sum(abs2(stack) * penalty[:, None, :], axis=(0, 2))
+        norms = jnp.full_like(norms, jnp.mean(norms)) if self.pooled else norms
         shares = (norms != 0).astype(norms.dtype)
         shares *= len(stack) / 2 / jnp.sum(shares)
         return penalty, norms, shares, safe_divide(shares, norms)

@@ -17,9 +17,9 @@ from jaxtyping import Float
 
 from rvsd_jax.applications.joint.criteria import (
     Criterion,
-    Kind,
     OffBlock,
     Pham,
+    Task,
     diagonals,
     in_field,
     transformed,
@@ -34,16 +34,14 @@ from rvsd_jax.linalg.arrays import (
     einsum,
     epsilon,
     matmul,
-    rounding_level,
     safe_divide,
     select,
 )
-from rvsd_jax.linalg.factors import inverse, orthonormal
 from rvsd_jax.linalg.shapes import Flag, Labels, Matrix, Operators, Scalar, Stack
-from rvsd_jax.linalg.stacks import to_operators, to_stack
+from rvsd_jax.linalg.stacks import sum_inner, sum_outer, to_operators, to_stack
 
-CONTRAST = 3000.0
-"""Matrices whose misfit is below 1 / √CONTRAST count equally, and the others by their misfit."""
+_CONTRAST = 3000.0
+"""Matrices whose misfit is below 1 / √3000 count equally, and the others by their misfit."""
 _FIRST_CONTRASTS = 300.0, 30.0, 3000.0
 """Those at which 1 × 1 blocks are fitted and grouped, in one attempt each."""
 _MOST_STEPS, _ROUGH_STEPS = 5000, 200
@@ -63,11 +61,6 @@ class Descent(NamedTuple):
     converged: Flag
     loss: Scalar
     misfit: Scalar
-
-
-def block_labels(sizes: tuple[int, ...]) -> np.ndarray:
-    """The block number of each column."""
-    return np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
 
 
 def begin(criterion: Criterion, basis: Matrix) -> Descent:
@@ -112,7 +105,7 @@ def as_covariances(matrices: Operators, weights: Weights, like: Matrix) -> Covar
     whitener = lapack.inverse_cholesky(in_field(einsum("i,iab->ab", scales, hermitian) / m, like))
     # Slightly unequal weights part the eigenvalues that a symmetric design would tie.
     roots = to_stack(roots * jnp.sqrt((1 + 1e-4 * weights[0]) / scales)[:, None, None])
-    precision = in_field(matmul(roots.reshape(n, -1), dagger(roots.reshape(n, -1))), like)
+    precision = in_field(sum_outer(roots, roots), like)
     root = cross(whitener, lapack.inverse_cholesky(precision))
     basis = matmul(whitener, lapack.eigh(matmul(root, dagger(root)))[1])
 
@@ -123,18 +116,18 @@ def as_covariances(matrices: Operators, weights: Weights, like: Matrix) -> Covar
     differences = jnp.sum(abs2(stack - jnp.eye(n, dtype=stack.dtype)[:, None] * levels))
     suitable = jnp.all(inflation < 1 / (n * epsilon(like)))
     suitable &= jnp.sum(abs2(skew)) <= _NEGLIGIBLE_SKEW**2 * differences
+    stack = jnp.where(suitable, stack, jnp.nan)  # This ends a descent at once.
     criterion = Pham(stack, jnp.eye(n, dtype=bool), 2 * lapack.log_determinant(basis), True)
     return Covariances(begin(criterion, basis), suitable)
 
 
-def descend_pham(start: Descent, sizes: tuple[int, ...]) -> Descent:
+def descend_pham(task: Task, start: Descent) -> Descent:
     """Minimise Pham's criterion."""
-    singles = len(sizes) == sum(sizes)
-    end = advance(start, _stay(start), jnp.arange(sum(sizes)), not singles)
-    if singles:
+    end = advance(start, _stay(start), jnp.arange(sum(task.sizes)), not task.diagonal)
+    if task.diagonal:
         return end
     end = end._replace(criterion=replace(end.criterion, diagonal=False))
-    return advance(end, _grouped(sizes, end), jnp.asarray(block_labels(sizes)), False)
+    return advance(end, _grouped(task.sizes, end), jnp.asarray(task.labels), False)
 
 
 class _Stage(NamedTuple):
@@ -155,44 +148,49 @@ def _run(first: Descent, stages: Sequence[_Stage]) -> Descent:
         return advance(last, start, labels, rough), None
 
     levels = jnp.array(contrasts, first.loss.dtype)
-    return lax.scan(run, first, (np.arange(len(stages)), np.array(labels), levels, np.array(rough)))[0]
+    return lax.scan(
+        run, first, (np.arange(len(stages)), np.array(labels), levels, np.array(rough))
+    )[0]
 
 
-def _eigenvectors(weights: Weights, last: Descent) -> Matrix:
+def _eigenvectors(task: Task, weights: Weights, last: Descent) -> Matrix:
     """Of a Hermitian element of the algebra. In the canonical frame each lies in an exact block."""
     stack = last.criterion.stack
+    if task.criterion == "pooled":  # Like that criterion, this ignores a rotation of the matrices.
+        return lapack.eigh(sum_outer(stack, stack) + sum_inner(stack, stack))[1]
     norms = jnp.sqrt(jnp.sum(abs2(stack), axis=(0, 2)))
     x, y = to_operators(matmul(safe_divide(weights, norms).astype(stack.dtype), stack))
     element = x + matmul(x, y)  # Real skew matrices show only in a product.
     return lapack.eigh(element + dagger(element))[1]
 
 
-def off_block_start(stack: Stack, basis: Matrix, kind: Kind) -> Descent:
-    """The off-block criterion, seen from ``basis``."""
-    one = jnp.ones((), stack.real.dtype)
-    criterion = OffBlock(stack, jnp.eye(len(stack), dtype=bool), one, 0 * one, jnp.asarray(False), kind)
-    return begin(criterion.seen_from(basis), basis)
+def off_block(task: Task, stack: Stack, frozen: Flag | bool = False) -> OffBlock:
+    """The off-block criterion of a task."""
+    one, labels = jnp.ones((), stack.real.dtype), task.labels
+    inside, pooled = jnp.asarray(labels[:, None] == labels), task.criterion == "pooled"
+    return OffBlock(stack, inside, _CONTRAST * one, 0 * one, jnp.asarray(frozen), task.kind, pooled)
 
 
-def descend_off_block(start: Descent, sizes: tuple[int, ...], weights: Weights) -> Descent:
+def descend_off_block(task: Task, stack: Stack, weights: Weights) -> Descent:
     """Minimise the off-block criterion. With larger blocks, keep the best of several groupings."""
-    singles, labels = np.arange(sum(sizes), dtype=np.int32), block_labels(sizes)
-    if start.criterion.kind != "orthogonal":
+    start = begin(off_block(task, stack), task.identity(stack))
+    singles = np.arange(len(stack), dtype=np.int32)
+    if task.kind != "orthogonal":
         # The second pass removes the rounding errors of an ill-conditioned first.
         start = _run(start, [_Stage(_stay, singles, 1, True)] * 2)
-    grouping = len(sizes) < len(singles)
 
     def attempt(contrast: float | Scalar) -> Descent:
-        stages = [_Stage(partial(_eigenvectors, weights), singles, contrast, True)]
-        stages += [_Stage(partial(_grouped, sizes), labels, contrast, True)] * grouping
-        return _run(start, [*stages, _Stage(_stay, labels, CONTRAST, False)])
+        stages = [_Stage(partial(_eigenvectors, task, weights), singles, contrast, True)]
+        if not task.diagonal:
+            stages.append(_Stage(partial(_grouped, task.sizes), task.labels, contrast, True))
+        return _run(start, [*stages, _Stage(_stay, task.labels, _CONTRAST, False)])
 
-    if not grouping:
+    if task.diagonal or task.criterion == "pooled":
         return attempt(_FIRST_CONTRASTS[0])
 
     def again(state: tuple[Array, Descent]) -> tuple[Array, Descent]:
         count, best = state
-        return count + 1, better(best, attempt(jnp.array(_FIRST_CONTRASTS)[count]))
+        return count + 1, _better(best, attempt(jnp.array(_FIRST_CONTRASTS)[count]))
 
     def in_doubt(state: tuple[Array, Descent]) -> Flag:
         return (state[0] < len(_FIRST_CONTRASTS)) & ~(state[1].misfit < ROUGH)
@@ -200,7 +198,7 @@ def descend_off_block(start: Descent, sizes: tuple[int, ...], weights: Weights) 
     return lax.while_loop(in_doubt, again, (0, begin(start.criterion, start.basis)))[1]
 
 
-def better(first: Descent, second: Descent) -> Descent:
+def _better(first: Descent, second: Descent) -> Descent:
     """The lower of two minima, and the first if they are the same one."""
     lower = second.loss < first.loss - epsilon(first.loss) ** 0.5
     wins = jnp.where(first.converged == second.converged, lower, second.converged)

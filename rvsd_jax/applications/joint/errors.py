@@ -15,7 +15,7 @@ from jaxtyping import Inexact
 
 from rvsd_jax.applications.joint.criteria import Criterion, Expansion, Table
 from rvsd_jax.applications.joint.lbfgs import preconditioner, relative_gradient
-from rvsd_jax.linalg.arrays import abs2, dagger, matmul, probe, rounding_level, safe_divide
+from rvsd_jax.linalg.arrays import abs2, dagger, epsilon, matmul, probe, rounding_level, safe_divide
 from rvsd_jax.linalg.krylov import conjugate_gradients
 from rvsd_jax.linalg.shapes import Flag, Matrix, Scalar
 
@@ -31,7 +31,7 @@ class Errors(NamedTuple):
     identified: Flag
 
 
-def _noise(criterion: Criterion, labels: np.ndarray) -> tuple[Table, Table, Scalar]:
+def _noise(criterion: Criterion, labels: np.ndarray, like: Matrix) -> tuple[Table, Table, Scalar]:
     """For each pair of blocks, the variance and the mean misfit; and the entries' redundancy."""
     off = jnp.where(criterion.inside[:, None, :], 0, criterion.weighted())
     energy, same = abs2(off), criterion.inside.astype(off.real.dtype)
@@ -39,6 +39,7 @@ def _noise(criterion: Criterion, labels: np.ndarray) -> tuple[Table, Table, Scal
     totals = jnp.sum(energy, axis=(0, 2))
     symmetry = safe_divide(jnp.sum((off * off.transpose(2, 1, 0)).real, axis=(0, 2)), totals)
     numbers = jnp.sum(2 / (1 + symmetry**2))
+    numbers *= 1 if off.dtype == like.dtype else 2  # To a real basis, a complex entry is two.
     freedom = numbers - (1 if criterion.kind == "orthogonal" else 2)
     counts = np.bincount(labels)[labels].astype(same.dtype)
     misfit = matmul(same, matmul(energy.sum(axis=1), same)) / np.outer(counts, counts)
@@ -58,7 +59,9 @@ def _of_pairs(at: Expansion, spurious: Table, inside: Array, floor: Scalar) -> t
     return jnp.mean(gains, axis=0) * jnp.nan_to_num(root / at.own, nan=1), identified
 
 
-def _sampled(criterion: Criterion, at: Expansion, like: Matrix, floor: Scalar) -> tuple[Array, Flag]:
+def _sampled(
+    criterion: Criterion, at: Expansion, like: Matrix, floor: Scalar
+) -> tuple[Array, Flag]:
     """For larger blocks: H⁻¹ M^½ z for white z, with M by pairs of columns."""
     hessian = jax.linearize(lambda e: relative_gradient(criterion, e), jnp.zeros_like(like))[1]
     precondition = preconditioner(criterion, at)
@@ -84,7 +87,7 @@ def _sampled(criterion: Criterion, at: Expansion, like: Matrix, floor: Scalar) -
         noise *= 2**0.5
     # The first sample stays white: its response times the floor is its part along flat directions.
     responses = lax.map(respond, noise.at[0].set(white[0]))
-    return responses[1:], jnp.sqrt(jnp.sum(abs2(responses[0]))) * floor < _FLAT
+    return responses[1:], jnp.sqrt(jnp.sum(abs2(responses[0]))) * floor < epsilon(like) ** (1 / 6)
 
 
 def likely_errors(criterion: Criterion, labels: np.ndarray, like: Matrix, blur: Scalar) -> Errors:
@@ -93,7 +96,7 @@ def likely_errors(criterion: Criterion, labels: np.ndarray, like: Matrix, blur: 
     ``blur`` is the relative size that the data's rounding errors have in this basis.
     """
     at = criterion.expand(jnp.eye(len(like), dtype=like.dtype))
-    variance, misfit, redundancy = _noise(criterion, labels)
+    variance, misfit, redundancy = _noise(criterion, labels, like)
     floor = jnp.maximum(rounding_level(like), blur**2) * jnp.mean(at.own)
     if labels[-1] == len(labels) - 1:
         spurious = misfit if jnp.iscomplexobj(like) else misfit * redundancy

@@ -5,22 +5,20 @@ no minimum: the descent skews the basis until it meets the data's rounding error
 need no frame, so they are then fitted again with an orthonormal basis in each.
 """
 
-from dataclasses import replace
-
 import jax.numpy as jnp
 from jax import lax
 
-from rvsd_jax.applications.joint.criteria import OffBlock
+from rvsd_jax.applications.joint.criteria import OffBlock, Task
 from rvsd_jax.applications.joint.descent import (
     ROUGH,
     Descent,
     Weights,
     advance,
     begin,
-    block_labels,
+    off_block,
 )
 from rvsd_jax.applications.joint.grouping import couplings, group_by_sizes
-from rvsd_jax.linalg.arrays import abs2, epsilon, eye_like, matmul, safe_divide, select
+from rvsd_jax.linalg.arrays import abs2, epsilon, matmul, safe_divide, select
 from rvsd_jax.linalg.factors import eigenbasis, inverse, orthonormal
 from rvsd_jax.linalg.shapes import Matrix, Scalar, Stack
 from rvsd_jax.linalg.stacks import to_operators
@@ -45,18 +43,17 @@ def _pencil_start(given: OffBlock, sizes: tuple[int, ...], weights: Weights) -> 
     return vectors[:, group_by_sizes(couplings(given.seen_from(vectors)), sizes)]
 
 
-def refit_exact(given: OffBlock, end: Descent, sizes: tuple[int, ...], weights: Weights) -> Descent:
+def refit_exact(task: Task, stack: Stack, end: Descent, weights: Weights) -> Descent:
     """An exact fit to full precision, if ``end`` has lost one; and otherwise ``end``."""
-    assert isinstance(end.criterion, OffBlock)
-    labels, identity = jnp.asarray(block_labels(sizes)), eye_like(end.basis)
-    frozen = replace(end.criterion, stack=given.stack, frozen=jnp.asarray(True))
-    skewed = ~(end.converged & (blur(given.stack, end) < epsilon(identity) ** 0.5))
+    given, labels = off_block(task, stack, frozen=True), jnp.asarray(task.labels)
+    identity = task.identity(stack)
+    skewed = ~(end.converged & (blur(stack, end) < epsilon(stack) ** 0.5))
 
     def refit(best: Descent, basis: Matrix) -> tuple[Descent, None]:
         basis = orthonormal(basis, labels)
-        first = begin(frozen.seen_from(basis), basis)
+        first = begin(given.seen_from(basis), basis)
         last = advance(first, identity, labels, True)
-        rounding = _EXACT * blur(given.stack, last)
+        rounding = _EXACT * blur(stack, last)
         exact = last.misfit < jnp.minimum(rounding, ROUGH)
         gains = _GAIN * last.misfit < first.criterion.expand(identity).misfit
         wanted = exact & (skewed | gains)
@@ -65,7 +62,7 @@ def refit_exact(given: OffBlock, end: Descent, sizes: tuple[int, ...], weights: 
     def refit_all() -> Descent:
         starts = [end.basis]
         if given.kind == "congruence":  # A start of NaN costs one step.
-            starts.append(jnp.where(skewed, _pencil_start(given, sizes, weights), jnp.nan))
+            starts.append(jnp.where(skewed, _pencil_start(given, task.sizes, weights), jnp.nan))
         return lax.scan(refit, end, jnp.stack(starts))[0]
 
     return lax.cond(skewed | (end.misfit < ROUGH), refit_all, lambda: end)

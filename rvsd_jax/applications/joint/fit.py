@@ -1,5 +1,7 @@
 """Blocks of given sizes, under any transformation: the minimum, its basis and its verdict."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -8,16 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rvsd_jax.applications.joint.criteria import Criterion, Kind, OffBlock, Pham, transformed
+from rvsd_jax.applications.joint.criteria import Pham, Task, in_field, transformed
 from rvsd_jax.applications.joint.descent import (
-    CONTRAST,
     Descent,
     Weights,
     as_covariances,
-    block_labels,
     descend_off_block,
     descend_pham,
-    off_block_start,
+    off_block,
 )
 from rvsd_jax.applications.joint.errors import Errors, likely_errors
 from rvsd_jax.applications.joint.exact import blur, refit_exact
@@ -29,21 +29,44 @@ from rvsd_jax.linalg.arrays import (
     cross,
     dagger,
     epsilon,
+    eye_like,
     matmul,
     probe,
+    rounding_level,
     safe_divide,
     safe_sqrt,
     standard_normal,
 )
 from rvsd_jax.linalg.batching import chunked
-from rvsd_jax.linalg.factors import inverse, on_label, orient, orthonormal, whitening_map
+from rvsd_jax.linalg.factors import (
+    inverse,
+    on_label,
+    orient,
+    orthonormal,
+    orthonormalize,
+    whitening_map,
+)
 from rvsd_jax.linalg.labels import rank_of
 from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Flag, Integer, Labels, Matrix, Operators, PerBlock, Scalar, Stack
-from rvsd_jax.linalg.stacks import to_operators, to_stack
+from rvsd_jax.linalg.stacks import permute, tall, to_operators, to_stack, wide
 
 _EQUILIBRATION_PASSES = 8
 _LARGEST_BLUR = 0.03
+_SHRUNK = 0.01
+"""A misfit below this share of the residual was reached by scaling the blocks apart."""
+
+CAUSES = {
+    Status.RANK_DEFICIENT: (
+        "the blocks collapse: the matrices share a kernel, are block triangular but not block "
+        "diagonal, or are too ill conditioned; remove dependent channels, or use float64"
+    ),
+    Status.DEGENERATE: (
+        "the matrices do not identify blocks of these sizes: two blocks are equivalent; merge "
+        "them into one, or give more matrices"
+    ),
+    Status.NOT_CONVERGED: "the fit did not converge; try other sizes, or float64",
+}
 
 
 class JointFit(NamedTuple):
@@ -52,6 +75,8 @@ class JointFit(NamedTuple):
     residual: Scalar
     uncertainty: PerBlock
     status: Integer
+    covariances: Flag
+    """Whether the matrices suit Pham's criterion, if that was tried."""
 
 
 class _Found(NamedTuple):
@@ -59,12 +84,11 @@ class _Found(NamedTuple):
 
     basis: Matrix
     covariances: Flag
-    """Whether the criterion is Pham's."""
     frozen: Flag
     errors: Errors
     converged: Flag
     misfit: Scalar
-    blur: Scalar
+    distinct: Flag
 
 
 def off_block_share(xp: Any, transformed: Any, labels: Any) -> Any:
@@ -92,134 +116,155 @@ def _block_sums(values: Array, labels: np.ndarray) -> Array:
     return matmul(values, (labels[:, None] == np.unique(labels)).astype(values.dtype))
 
 
-def _in_order(end: Descent, sizes: tuple[int, ...]) -> Descent:
+def _in_order(task: Task, end: Descent) -> Descent:
     """Among blocks of one size, put first those that weigh most in the first matrices."""
-    labels = block_labels(sizes)
-    energy = _block_sums(jnp.sum(abs2(end.criterion.stack), axis=0), labels)
-    energy = safe_divide(energy, jnp.sum(energy, axis=1, keepdims=True))
-    centres = matmul(jnp.sqrt(jnp.arange(len(energy), dtype=energy.dtype)), energy) / energy.sum(0)
-    ranks = rank_of(jnp.asarray(sizes), jnp.nan_to_num(centres))
-    slots = jnp.asarray(np.argsort(sizes, kind="stable"))[ranks]
-    order = jnp.argsort(slots[labels])
-    turn = jnp.eye(len(labels), dtype=end.basis.dtype)[:, order]
-    return end._replace(criterion=end.criterion.seen_from(turn), basis=end.basis[:, order])
+    energy = _block_sums(jnp.sum(abs2(end.criterion.stack), axis=0), task.labels)
+    if task.criterion == "pooled":  # These matrices have no order.
+        places = -jnp.sum(energy, axis=0)
+    else:
+        energy = safe_divide(energy, jnp.sum(energy, axis=1, keepdims=True))
+        places = matmul(jnp.arange(len(energy), dtype=energy.dtype) ** 0.5, energy) / energy.sum(0)
+    ranks = rank_of(jnp.asarray(task.sizes), jnp.nan_to_num(places))
+    order = jnp.argsort(jnp.asarray(np.argsort(task.sizes, kind="stable"))[ranks][task.labels])
+    criterion = replace(end.criterion, stack=permute(end.criterion.stack, order, order))
+    return end._replace(criterion=criterion, basis=end.basis[:, order])
 
 
-def _conclude(end: Descent, sizes: tuple[int, ...], rounding: Scalar) -> _Found:
-    end = _in_order(end, sizes)
-    criterion, pham = end.criterion, isinstance(end.criterion, Pham)
-    basis = orthonormal(end.basis) if criterion.kind == "orthogonal" else end.basis
-    errors = likely_errors(criterion, block_labels(sizes), basis, rounding)
-    frozen = criterion.frozen if isinstance(criterion, OffBlock) else jnp.asarray(False)
-    return _Found(basis, jnp.asarray(pham), frozen, errors, end.converged, end.misfit, rounding)
+def _conclude(task: Task, end: Descent, rounding: Scalar, distinct: Flag) -> _Found:
+    criterion, basis, converged, _, misfit = _in_order(task, end)
+    errors = likely_errors(criterion, task.labels, basis, rounding)
+    if isinstance(criterion, Pham):
+        return _Found(basis, distinct, jnp.asarray(False), errors, converged, misfit, distinct)
+    basis = orthonormal(basis) if task.kind == "orthogonal" else basis
+    return _Found(basis, jnp.asarray(False), criterion.frozen, errors, converged, misfit, distinct)
 
 
-def _search(
-    kind: Kind, sizes: tuple[int, ...], real: bool, matrices: Operators, weights: Weights
-) -> _Found:
-    identity = jnp.eye(sum(sizes), dtype=matrices.real.dtype if real else matrices.dtype)
-
-    def off_block(matrices: Operators) -> _Found:
-        start = off_block_start(to_stack(matrices), identity, kind)
-        end = descend_off_block(start, sizes, weights)
-        if kind != "orthogonal":
-            end = refit_exact(start.criterion, end, sizes, weights)
-        return _conclude(end, sizes, blur(to_stack(matrices), end))
-
-    def in_any_units() -> _Found:
+def _by_off_block(task: Task, matrices: Operators, weights: Weights) -> _Found:
+    stack, independent = to_stack(matrices), jnp.asarray(True)
+    scales = jnp.ones(len(stack), weights.dtype)
+    if task.kind == "congruence":
         scales = _channel_scales(matrices)
-        found = off_block(matrices * scales * scales[:, None])
-        return found._replace(basis=scales[:, None] * found.basis)
+        stack = stack * scales * scales[:, None, None]
+        growth = orthonormalize(jnp.concatenate([tall(stack), dagger(wide(stack))])).transform
+        independent = jnp.max(jnp.abs(growth)) * rounding_level(stack) < 1
+    end = descend_off_block(task, stack, weights)
+    if task.kind != "orthogonal":
+        end = refit_exact(task, stack, end, weights)
+    rounding = blur(stack, end)
+    found = _conclude(task, end, rounding, independent & (rounding < _LARGEST_BLUR))
+    return found._replace(basis=scales[:, None] * found.basis)
 
-    if kind != "congruence":
-        return off_block(matrices)
-    start, suitable = as_covariances(matrices, weights, identity)
-    return lax.cond(
-        suitable, lambda: _conclude(descend_pham(start, sizes), sizes, jnp.zeros_like(start.loss)), in_any_units
-    )
+
+def _search(task: Task, matrices: Operators, weights: Weights) -> _Found:
+    if task.criterion in ("off_block", "pooled"):
+        return _by_off_block(task, matrices, weights)
+    start, suitable = as_covariances(matrices, weights, task.identity(matrices))
+
+    def by_pham() -> _Found:
+        return _conclude(task, descend_pham(task, start), jnp.zeros_like(start.loss), suitable)
+
+    if task.criterion == "pham":
+        return by_pham()
+    return lax.cond(suitable, by_pham, partial(_by_off_block, task, matrices, weights))
 
 
 @cache
-def _batched_search(kind: Kind, sizes: tuple[int, ...], real: bool) -> Any:
+def _batched_search(task: Task) -> Callable[[Operators, Weights], _Found]:
     """On a CPU a batch is a loop, in which no problem waits for a slower one."""
-    return chunked(partial(_search, kind, sizes, real), lambda *_: 1)
+    return chunked(partial(_search, task), lambda *_: 1)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _moved(kind: Kind, sizes: tuple[int, ...], stack: Stack, covariances: Flag, frozen: Flag) -> Matrix:
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _moved(task: Task, stack: Stack, covariances: Flag, frozen: Flag) -> Matrix:
     """The identity, as the minimiser for a stack that is already in its best basis."""
-    return jnp.eye(len(stack), dtype=stack.dtype)
+    return task.identity(stack)
 
 
 @_moved.defjvp
 @standard_promotion
-def _moved_jvp(kind: Kind, sizes: tuple[int, ...], primals: Any, tangents: Any) -> Any:
-    (stack, covariances, frozen), labels = primals, block_labels(sizes)
-    inside, one = labels[:, None] == labels, jnp.ones((), stack.real.dtype)
+def _moved_jvp(task: Task, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
+    (stack, covariances, frozen), labels = primals, task.labels
 
-    def pham(stack: Stack) -> Matrix:
+    def by_pham(stack: Stack) -> Matrix:
         hermitian = (stack + stack.transpose(2, 1, 0).conj()) / 2
-        return follow_minimum(Pham(hermitian, inside, 0 * one, len(sizes) == len(stack)), stack)
+        inside, zero = jnp.asarray(labels[:, None] == labels), jnp.zeros((), stack.real.dtype)
+        return follow_minimum(Pham(hermitian, inside, zero, task.diagonal), task.identity(stack))
 
-    def off_block(stack: Stack) -> Matrix:
-        return follow_minimum(OffBlock(stack, inside, CONTRAST * one, 0 * one, frozen, kind), stack)
+    def by_off_block(stack: Stack) -> Matrix:
+        return follow_minimum(off_block(task, stack, frozen), task.identity(stack))
 
-    follow = partial(lax.cond, covariances, pham, off_block) if kind == "congruence" else off_block
+    def follow(stack: Stack) -> Matrix:
+        if task.criterion == "auto":
+            return lax.cond(covariances, by_pham, by_off_block, stack)
+        return by_pham(stack) if task.criterion == "pham" else by_off_block(stack)
+
     return jax.jvp(follow, (stack,), tangents[:1])
 
 
-def _normalised(
-    basis: Matrix, stack: Stack, sizes: Array, labels: np.ndarray, covariances: Flag
-) -> Matrix:
+def _normalised(basis: Matrix, stack: Stack, labels: np.ndarray, covariances: Flag) -> Matrix:
     """Scale the blocks of a congruence: to unit mean covariance, or else to unit mean square.
 
-    ``sizes`` are the norms that the matrices of the stack had. What remains free in each block is a
-    rotation, which is fixed so that the basis is a smooth function of the data.
+    What remains free in each block is a rotation, which is fixed so that the basis is a smooth
+    function of the data.
     """
-    largest = jnp.max(sizes)
-    stack = transformed(stack, basis, "congruence") * (sizes / largest)[:, None]
-    mean, identity = on_label(jnp.mean(stack, axis=1), labels), jnp.eye(len(basis), dtype=basis.dtype)
-    whitener = whitening_map(jnp.where(covariances, (mean + dagger(mean)) / 2, identity))
-    energy = on_label(jnp.mean(abs2(stack), axis=1), labels).sum(axis=0)
+    stack = transformed(stack, basis, "congruence")
+    mean = in_field(on_label(jnp.mean(stack, axis=1), labels), basis)
+    whitener = whitening_map(jnp.where(covariances, (mean + dagger(mean)) / 2, eye_like(basis)))
+    energy = jnp.sum(on_label(jnp.mean(abs2(stack), axis=1), labels), axis=0)
     energy = (_block_sums(energy, labels) / np.bincount(labels).astype(energy.dtype))[labels]
     basis = matmul(basis, whitener) * jnp.where(covariances | (energy == 0), 1, energy) ** -0.25
     overlap = on_label(cross(basis, probe(basis.shape, basis.dtype, stream=1)), labels)
-    return matmul(basis, orthonormal(overlap, labels)) * lax.rsqrt(largest)
+    return matmul(basis, orthonormal(overlap, labels))
 
 
-def fit_blocks(
-    matrices: Operators, kind: Kind, sizes: tuple[int, ...], key: Array | None
-) -> JointFit:
-    """The basis that best makes the matrices block diagonal, with blocks of these sizes."""
-    labels, m = block_labels(sizes), len(matrices)
-    largest = lax.stop_gradient(jnp.max(jnp.abs(matrices), axis=(1, 2)))
-    unit = safe_divide(matrices, largest[:, None, None])
-    weights = probe((2, m), largest.dtype) if key is None else standard_normal(key, (2, m), largest)
-    found = _batched_search(kind, sizes, False)(lax.stop_gradient(unit), weights)
+def _uncertainty(task: Task, found: _Found, basis: Matrix) -> PerBlock:
+    """The errors of each block's columns, in units of the columns of ``basis``."""
+    change = on_label(matmul(inverse(found.basis), lax.stop_gradient(basis)), task.labels)
+    errors = matmul(inverse(change), matmul(found.errors.samples, change))
+    squares = _block_sums(jnp.mean(jnp.sum(abs2(errors), axis=1), axis=0), task.labels)
+    return jnp.minimum(jnp.sqrt(squares / np.array(task.sizes, squares.dtype)), 1)
+
+
+@partial(jax.jit, static_argnums=0)
+def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> JointFit:
+    """The basis that best makes the matrices block diagonal, with blocks of the task's sizes."""
+    if task.criterion == "auto" and task.kind != "congruence":
+        task = task._replace(criterion="off_block")
+    labels, shape = task.labels, (2, len(matrices))
+    scales = lax.stop_gradient(jnp.max(jnp.abs(matrices), axis=(1, 2)))
+    largest = jnp.max(scales)
+    unit = safe_divide(matrices, largest if task.criterion == "pooled" else scales[:, None, None])
+    weights = probe(shape, scales.dtype) if key is None else standard_normal(key, shape, scales)
+    found = _batched_search(task)(lax.stop_gradient(unit), weights)
 
     stack = to_stack(unit)
-    moved = _moved(kind, sizes, transformed(stack, found.basis, kind), found.covariances, found.frozen)
-    basis = matmul(found.basis, moved)
-    if kind == "congruence":
-        basis = _normalised(basis, stack, largest, labels, found.covariances)
+    seen = transformed(stack, found.basis, task.kind)
+    basis = matmul(found.basis, _moved(task, seen, found.covariances, found.frozen))
+    if task.kind == "congruence":
+        basis = _normalised(basis, stack * (scales / largest)[:, None], labels, found.covariances)
     else:
         basis = orient(basis, labels)
-    scaled = basis / lax.stop_gradient(jnp.max(jnp.abs(basis)))
-    residual = off_block_share(jnp, to_operators(transformed(stack, scaled, kind)), labels)
+    residual = off_block_share(jnp, to_operators(transformed(stack, basis, task.kind)), labels)
+    uncertainty = no_derivative("uncertainty", _uncertainty(task, found, basis), matrices)
 
-    change = lax.stop_gradient(on_label(matmul(inverse(found.basis), scaled), labels))
-    errors = matmul(inverse(change), matmul(found.errors.samples, change))
-    squares = _block_sums(jnp.mean(jnp.sum(abs2(errors), axis=1), axis=0), labels)
-    uncertainty = jnp.minimum(jnp.sqrt(squares / np.array(sizes, squares.dtype)), 1)
-    # A similarity can shrink a coupling that runs one way only, by scaling the blocks apart.
-    slight = epsilon(basis) ** 0.25
-    shrunk = (residual > slight) & (found.misfit < slight * residual) & (kind == "similarity")
+    distinct = found.distinct
+    if task.kind == "similarity":  # It can shrink any coupling that runs one way only.
+        distinct &= (residual < epsilon(basis) ** 0.25) | (found.misfit > _SHRUNK * residual)
     status = first_failure(
-        (Status.NOT_FINITE, jnp.all(jnp.isfinite(largest))),
-        (Status.ZERO, jnp.any(largest > 0)),
-        (Status.RANK_DEFICIENT, (found.blur < _LARGEST_BLUR) & ~shrunk),
+        (Status.NOT_FINITE, jnp.all(jnp.isfinite(matrices))),
+        (Status.ZERO, largest > 0),
+        (Status.RANK_DEFICIENT, distinct),
         (Status.DEGENERATE, found.errors.identified),
         (Status.NOT_CONVERGED, found.converged),
     )
-    uncertainty = no_derivative("uncertainty", uncertainty, matrices)
-    return JointFit(basis, jnp.asarray(labels), residual, uncertainty, status)
+    basis = basis * lax.rsqrt(largest) if task.kind == "congruence" else basis
+    return JointFit(basis, jnp.asarray(labels), residual, uncertainty, status, found.covariances)
+
+
+def fit_concrete(task: Task, matrices: np.ndarray, key: Array | None) -> JointFit:
+    """``fit_blocks`` for matrices on the host, compiling only the criterion that they need."""
+    if task.kind == "congruence" and (np.diagonal(matrices, axis1=1, axis2=2).real > 0).all():
+        fit = fit_blocks(task._replace(criterion="pham"), matrices, key)
+        if fit.covariances:
+            return fit
+    return fit_blocks(task._replace(criterion="off_block"), matrices, key)

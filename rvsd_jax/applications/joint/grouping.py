@@ -5,8 +5,6 @@ A joint diagonaliser that cannot finish leaves its misfit inside the true blocks
 
 import jax.numpy as jnp
 import numpy as np
-import scipy.cluster.hierarchy
-import scipy.spatial.distance
 from jax import Array, lax
 from jaxtyping import Int
 

@@ -95,7 +95,9 @@ def minimize(
         length = jnp.max(jnp.abs(direction))
         converged = length <= jnp.maximum(tolerance(step), tol * at.misfit)
         converged |= jnp.max(jnp.abs(at.gradient)) <= 4 * epsilon(step) * jnp.max(at.own)
-        step = jnp.where(accept, direction / jnp.maximum(1, length / _LONGEST_STEP), _BACKTRACK * step)
+        step = jnp.where(
+            accept, direction / jnp.maximum(1, length / _LONGEST_STEP), _BACKTRACK * step
+        )
         return Minimum(basis, at, converged & accept, best.steps + 1), step, memory
 
     def unfinished(state: tuple[Minimum, Matrix, _Memory]) -> Flag:

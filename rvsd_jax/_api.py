@@ -4,6 +4,7 @@ from rvsd_jax.applications.block_diagonal import block_diagonalize
 from rvsd_jax.applications.clustering.cluster import Clustering, cluster_subspaces
 from rvsd_jax.applications.clustering.operators import ClusteringOperators, clustering_operators
 from rvsd_jax.applications.clustering.planted import PlantedSubspaces, planted_subspaces
+from rvsd_jax.applications.joint.sources import Separation, separate_sources
 from rvsd_jax.applications.mixtures.mixture import Mixture, gaussian_mixture
 from rvsd_jax.applications.mixtures.moments import Components
 from rvsd_jax.applications.mixtures.operators import MixtureOperators, mixture_operators
@@ -100,6 +101,7 @@ __all__ = [
     "SVD",
     "Sensitivity",
     "SensitivityMap",
+    "Separation",
     "Split",
     "Status",
     "Sweep",
@@ -141,6 +143,7 @@ __all__ = [
     "run_sweep",
     "sensitivity",
     "sensitivity_map",
+    "separate_sources",
     "smoothed",
     "spectral_gap",
     "squared_distance",

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 from jax import Array
 
-from rvsd_jax.applications.joint.fit import Kind, fit_blocks
+from rvsd_jax.applications.joint.criteria import Kind, Task
+from rvsd_jax.applications.joint.fit import CAUSES, JointFit, fit_blocks, fit_concrete
 from rvsd_jax.applications.sectors.gathering import gather, order_of
 from rvsd_jax.applications.sectors.quantum_numbers import Observables, label_blocks
 from rvsd_jax.applications.sectors.result import BlockDiagonalization
@@ -32,14 +32,17 @@ from rvsd_jax.linalg.inputs import as_inexact, rounded
 from rvsd_jax.linalg.limits import require_memory
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _with_sizes(
-    matrices: Array, kind: Kind, sizes: tuple[int, ...], key: Array | None
-) -> BlockDiagonalization:
-    fit = fit_blocks(matrices, kind, sizes, key)
-    classes = jnp.arange(len(sizes), dtype=jnp.int32)
+def _fitted(task: Task, fit: JointFit) -> BlockDiagonalization:
+    classes = jax.device_put(np.arange(len(task.sizes), dtype=np.int32))
     return BlockDiagonalization(
-        fit.basis, fit.labels, classes, fit.residual, fit.status, sizes, kind
+        fit.basis,
+        fit.labels,
+        classes,
+        fit.residual,
+        fit.status,
+        task.sizes,
+        task.kind,
+        uncertainty=fit.uncertainty,
     )
 
 
@@ -104,32 +107,25 @@ def _in_order(found: BlockDiagonalization, sizes: tuple[int, ...]) -> BlockDiago
 
 
 def _plain_with_sizes(
-    matrices: MatrixSet,
-    dtype: np.dtype,
-    kind: Kind,
-    sizes: tuple[int, ...],
-    tol: float | None,
-    key: Array | None,
-) -> tuple[BlockDiagonalization, str]:
-    """What a jitted call gives; or else the search's blocks, which may repeat. Also why not ok.
+    matrices: MatrixSet, dtype: np.dtype, task: Task, tol: float | None, key: Array | None
+) -> BlockDiagonalization:
+    """What a jitted call gives; or, if that is not ok, the search's blocks, which may repeat."""
 
-    In a large problem the search goes first, as it is far quicker, and stands if it is exact.
-    """
+    def matches(found: BlockDiagonalization) -> bool:
+        return bool(found.ok) and list(found.sizes) == sorted(task.sizes)
 
-    @cache
-    def compiled() -> BlockDiagonalization:
-        return _with_sizes(jnp.asarray(matrices.normalized(), dtype), kind, sizes, key)
-
-    if matrices.n <= DENSE_UP_TO and compiled().ok:
-        return compiled(), ""
-    found = _searched(matrices, dtype, kind, tol, key)
+    if task.kind == "orthogonal" and matrices.n > DENSE_UP_TO:
+        found = _searched(matrices, dtype, task.kind, 0, key)  # Exact blocks cost it far less.
+        if matches(found):
+            return _in_order(found, task.sizes)
+    fitted = _fitted(task, fit_concrete(task, matrices, dtype, key))
+    if int(fitted.status) == Status.OK:
+        return fitted
+    found = _searched(matrices, dtype, task.kind, tol, key)
     for level in found.levels or ():
-        if level.sizes.tolist() == sorted(sizes) != list(found.sizes):
-            found = _searched(matrices, dtype, kind, level.noise, key)
-    matches = found.ok and list(found.sizes) == sorted(sizes)
-    if matches and (found.residual < np.finfo(dtype).eps ** 0.5 or not compiled().ok):
-        return _in_order(found, sizes), ""
-    return compiled(), f"no blocks of sizes {sizes} fit; the data support {found.sizes}"
+        if level.sizes.tolist() == sorted(task.sizes) != list(found.sizes):
+            found = _searched(matrices, dtype, task.kind, level.noise, key)
+    return _in_order(found, task.sizes) if matches(found) else fitted
 
 
 @entry_point
@@ -155,8 +151,9 @@ def block_diagonalize(
             searched one connected component at a time.
         kind: "orthogonal" (unitary if complex) or "similarity" for basis⁻¹ · B · basis, and
             "congruence" for basisᴴ · B · basis.
-        sizes: The static block sizes, which jit, vmap and grad need; they then also need that no
-            two blocks are equivalent. ``(1,) * n`` is joint diagonalisation.
+        sizes: The static block sizes, for the best fit with an ``uncertainty`` for each block.
+            ``(1,) * n`` is joint diagonalisation. Jit, vmap and grad need them, and then also
+            need that no two blocks are equivalent.
         tol: The relative size of the noise, which picks one of the result's ``levels``. If None
             it is read from the data; 0 accepts only exact blocks.
         quantum_numbers: Commuting normal operators by name, for an orthogonal search. The columns
@@ -182,7 +179,7 @@ def block_diagonalize(
             raise ValueError("give sizes under jit, vmap or grad; a plain call finds them")
         array = as_inexact(matrices, "matrices")
         _check_total(sizes, order_of({array.shape[1:]}))
-        result = _with_sizes(array, kind, sizes, key)
+        result = _fitted(Task(kind, sizes), fit_blocks(Task(kind, sizes), array, key))
         return checked(result, ("stored_basis",)) if check else result
 
     observables = None if quantum_numbers is None else Observables(quantum_numbers)
@@ -195,7 +192,8 @@ def block_diagonalize(
     else:
         _check_total(sizes, gathered.n)
         require_memory(WORKING_COPIES * gathered.n**2, float, "a fit of given sizes")
-        result, cause = _plain_with_sizes(gathered, dtype, kind, sizes, tol, key)
+        result = _plain_with_sizes(gathered, dtype, Task(kind, sizes), tol, key)
+        return checked(result, ("stored_basis",), CAUSES) if check else result
     if check and not result.ok:
         raise DecompositionError(result, cause)
     return result

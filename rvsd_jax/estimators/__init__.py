@@ -6,5 +6,6 @@ They take and return NumPy arrays, and compute in float64 whatever JAX's setting
 from rvsd_jax.estimators.grouping import SubspaceClustering
 from rvsd_jax.estimators.mixture import GaussianMixture
 from rvsd_jax.estimators.reduction import CUR, PCA
+from rvsd_jax.estimators.separation import SourceSeparation
 
-__all__ = ["CUR", "PCA", "GaussianMixture", "SubspaceClustering"]
+__all__ = ["CUR", "PCA", "GaussianMixture", "SourceSeparation", "SubspaceClustering"]

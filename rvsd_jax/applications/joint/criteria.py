@@ -126,7 +126,7 @@ class Pham:
         return jnp.where(self.inside, 0, step)
 
     def weighted(self) -> Stack:
-        """The stack in units where the criterion is about half the sum of squares off the blocks."""
+        """The stack, scaled so that the criterion is about half its squares off the blocks."""
         scales = jax.lax.rsqrt(diagonals(self.stack).real)
         return self.stack * scales.T[:, :, None] * scales / (2 * len(scales)) ** 0.5
 
@@ -202,7 +202,7 @@ class OffBlock:
         return jnp.where(self.inside, (step + dagger(step)) / 2 * ~self.frozen, step)
 
     def weighted(self) -> Stack:
-        """The stack in units where the criterion is about half the sum of squares off the blocks."""
+        """The stack, scaled so that the criterion is about half its squares off the blocks."""
         return self.stack * jnp.sqrt(self.contrast * self._weights(self.stack)[3])[:, None]
 
     def seen_from(self, basis: Matrix) -> Self:

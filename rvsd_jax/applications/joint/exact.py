@@ -37,7 +37,7 @@ def blur(given: Stack, end: Descent) -> Scalar:
 
 
 def _pencil_start(given: OffBlock, sizes: tuple[int, ...], weights: Weights) -> Matrix:
-    """The eigenvectors of two combinations of the matrices, each of which lies in an exact block."""
+    """The eigenvectors of a pencil of the matrices, each of which lies in an exact block."""
     x, y = to_operators(matmul(weights.astype(given.stack.dtype), given.stack))
     vectors = eigenbasis(matmul(inverse(y), x))[1]
     return vectors[:, group_by_sizes(couplings(given.seen_from(vectors)), sizes)]

@@ -24,6 +24,7 @@ from rvsd_jax.applications.joint.exact import blur, refit_exact
 from rvsd_jax.applications.joint.lbfgs import follow_minimum
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.core.status import Status, first_failure
+from rvsd_jax.discovery.matrix_set import MatrixSet
 from rvsd_jax.linalg.arrays import (
     abs2,
     cross,
@@ -49,7 +50,7 @@ from rvsd_jax.linalg.factors import (
 from rvsd_jax.linalg.labels import rank_of
 from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Flag, Integer, Labels, Matrix, Operators, PerBlock, Scalar, Stack
-from rvsd_jax.linalg.stacks import permute, tall, to_operators, to_stack, wide
+from rvsd_jax.linalg.stacks import permute, tall, to_stack, wide
 
 _EQUILIBRATION_PASSES = 8
 _LARGEST_BLUR = 0.03
@@ -91,16 +92,15 @@ class _Found(NamedTuple):
     distinct: Flag
 
 
-def off_block_share(xp: Any, transformed: Any, labels: Any) -> Any:
+def _off_block_share(stack: Stack, labels: np.ndarray) -> Scalar:
     """The share of each matrix that lies off the blocks, as a root mean square."""
-    energy = abs2(transformed)
-    totals = energy.sum(axis=(1, 2))
-    outside = xp.where(labels[:, None] != labels[None, :], energy, 0).sum(axis=(1, 2))
-    return (xp.sqrt if xp is np else safe_sqrt)(xp.mean(outside / xp.where(totals > 0, totals, 1)))
+    outside = jnp.where((labels[:, None] == labels)[:, None, :], 0, abs2(stack))
+    shares = safe_divide(jnp.sum(outside, axis=(0, 2)), jnp.sum(abs2(stack), axis=(0, 2)))
+    return safe_sqrt(jnp.mean(shares))
 
 
 def _channel_scales(matrices: Operators) -> Array:
-    """A diagonal congruence that brings every row's largest entry to 1 (Ruiz), whatever its unit."""
+    """A diagonal congruence that brings each row's largest entry to 1, in any units (Ruiz)."""
     envelope = jnp.max(jnp.abs(matrices), axis=0)
     envelope = jnp.maximum(envelope, envelope.T)
 
@@ -244,7 +244,7 @@ def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> Joi
         basis = _normalised(basis, stack * (scales / largest)[:, None], labels, found.covariances)
     else:
         basis = orient(basis, labels)
-    residual = off_block_share(jnp, to_operators(transformed(stack, basis, task.kind)), labels)
+    residual = _off_block_share(transformed(stack, basis, task.kind), labels)
     uncertainty = no_derivative("uncertainty", _uncertainty(task, found, basis), matrices)
 
     distinct = found.distinct
@@ -261,10 +261,15 @@ def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> Joi
     return JointFit(basis, jnp.asarray(labels), residual, uncertainty, status, found.covariances)
 
 
-def fit_concrete(task: Task, matrices: np.ndarray, key: Array | None) -> JointFit:
+def fit_concrete(task: Task, matrices: MatrixSet, dtype: np.dtype, key: Array | None) -> JointFit:
     """``fit_blocks`` for matrices on the host, compiling only the criterion that they need."""
-    if task.kind == "congruence" and (np.diagonal(matrices, axis1=1, axis2=2).real > 0).all():
-        fit = fit_blocks(task._replace(criterion="pham"), matrices, key)
+    array, limits = matrices.dense(), np.finfo(dtype)
+    largest = np.abs(array).max(axis=(1, 2))
+    if np.any((largest > limits.max) | ((largest > 0) & (largest < limits.tiny / limits.eps))):
+        array = matrices.normalized()
+    array = array.astype(dtype, copy=False)
+    if task.kind == "congruence" and (np.diagonal(array, axis1=1, axis2=2).real > 0).all():
+        fit = fit_blocks(task._replace(criterion="pham"), array, key)
         if fit.covariances:
             return fit
-    return fit_blocks(task._replace(criterion="off_block"), matrices, key)
+    return fit_blocks(task._replace(criterion="off_block"), array, key)

@@ -5,6 +5,7 @@ A joint diagonaliser that cannot finish leaves its misfit inside the true blocks
 
 import jax.numpy as jnp
 import numpy as np
+import scipy.cluster.hierarchy
 from jax import Array, lax
 from jaxtyping import Int
 
@@ -72,3 +73,21 @@ def _exchange(coupling: Table, labels: Labels) -> Labels:
 def group_by_sizes(coupling: Table, sizes: tuple[int, ...]) -> Int[Array, " n"]:
     """An order of the columns that leaves little coupling between blocks of these sizes."""
     return jnp.argsort(_exchange(coupling, _grow(coupling, sizes)))
+
+
+def propose_sizes(coupling: np.ndarray, by_chance: np.ndarray) -> tuple[int, ...]:
+    """Block sizes, largest first, from couplings and k ≥ 2 draws of what chance alone gives.
+
+    Columns are linked if their coupling, beside its mean by chance, is twice the largest that any
+    draw has beside the others. If that links them all, the links are cut at their widest gap.
+    """
+    pairs = np.triu_indices(len(coupling), 1)
+    seen, draws = coupling[pairs], by_chance[:, *pairs] + np.finfo(float).tiny ** 0.5
+    threshold = 2 * np.max(draws * (len(draws) - 1) / (draws.sum(axis=0) - draws + draws.min()))
+    weakness = draws.mean(axis=0) / (seen + draws.min())
+    tree = scipy.cluster.hierarchy.linkage(weakness, "single")
+    heights, cut = tree[:, 2], 1 / threshold
+    if heights[-1] <= cut and len(heights) > 1:
+        cut = heights[np.argmax(heights[1:] / heights[:-1])]
+    labels = scipy.cluster.hierarchy.fcluster(tree, cut, "distance")
+    return tuple(sorted(np.bincount(labels)[1:].tolist(), reverse=True))

@@ -13,7 +13,7 @@ import scipy.sparse
 from jax import Array, lax
 from jaxtyping import Bool, Inexact, Int
 
-from rvsd_jax.applications.joint.fit import Kind
+from rvsd_jax.applications.joint.criteria import Kind
 from rvsd_jax.applications.sectors.algebra import MatrixAlgebra, algebra_of
 from rvsd_jax.applications.sectors.gathering import gather, has_sparse
 from rvsd_jax.applications.sectors.sparse_basis import (
@@ -32,7 +32,7 @@ from rvsd_jax.linalg.arrays import dagger, is_traced, matmul
 from rvsd_jax.linalg.factors import inverse
 from rvsd_jax.linalg.inputs import as_inexact, double_precision, working_dtype
 from rvsd_jax.linalg.limits import require_memory
-from rvsd_jax.linalg.shapes import Integer, Labels, Matrix, Scalar
+from rvsd_jax.linalg.shapes import Integer, Labels, Matrix, PerBlock, Scalar
 
 
 @jax.tree_util.register_dataclass
@@ -57,6 +57,8 @@ class BlockDiagonalization(Verdict):
         irreducible: If the sizes were searched for, whether each block was shown not to split.
             Only the rest of a sparse network that is too large for memory may not have been.
         quantum_numbers: For each named operator, its eigenvalue on each column.
+        uncertainty: If the sizes were given and fitted, the likely share of other blocks in each
+            block's columns, at most 1. NaN where any noise would fit as well, as in a pencil.
     """
 
     stored_basis: Matrix | SparseBasis = field(repr=False)
@@ -70,6 +72,7 @@ class BlockDiagonalization(Verdict):
     next_residual: float | None = field(default=None, repr=False)
     irreducible: Bool[Array, " s"] | None = field(default=None, repr=False)
     quantum_numbers: dict[str, Inexact[Array, " n"]] | None = field(default=None, repr=False)
+    uncertainty: PerBlock | None = None
 
     @property
     def basis(self) -> Any:

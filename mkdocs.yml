@@ -24,6 +24,7 @@ nav:
       - sweep-figures.md
       - gradients.md
       - applications.md
+      - joint.md
       - sectors.md
       - low-rank.md
       - limits.md

@@ -100,6 +100,10 @@ CALLS = {
     "block_diagonalize": Call(
         lambda b: rv.block_diagonalize(b, sizes=(2, 2)).transform(b), symmetric
     ),
+    "separate_sources": Call(
+        lambda x: rv.separate_sources(x, (2, 1), statistic="lags", count=6).mixing,
+        samples + np.roll(samples, 1, axis=0) * [1, 0, -1],
+    ),
     "cluster_subspaces": Call(
         lambda x: rv.cluster_subspaces(x, dims=(1, 2)).bases, subspaces(0, (1, 2), 4)[0]
     ),

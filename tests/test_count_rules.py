@@ -214,8 +214,8 @@ def test_plain_and_jitted_calls_with_sizes_agree():
     for noise, dims in ((0, (2, 3)), (1e-6, (2, 3)), (1e-2, (2, 3)), (0, (1, 4)), (0, (5,))):
         b, _ = hidden(rng, "congruence", gaussian(rng, dims), noise)
         plain, traced = call(b), jitted(b)
-        assert plain.ok == traced.ok == (dims == (2, 3))
-        assert distance(plain.basis[:, :3], traced.basis[:, :3]) < 1e-8 or not plain.ok
+        assert plain.ok and traced.ok and (plain.residual < 0.1) == (dims == (2, 3))
+        assert distance(plain.basis[:, :3], traced.basis[:, :3]) < 1e-8
 
 
 @pytest.mark.parametrize("noise", [1e-11, 1e-8, 1e-5])

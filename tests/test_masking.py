@@ -13,7 +13,7 @@ turn = np.linalg.qr(normal(rng, 3, 3))[0]
 blocks = normal(rng, 6, 4, 3, 3) * np.array([[1, 0, 0], [0, 1, 1], [0, 1, 1]])
 trials = turn @ (blocks + blocks.mT) @ turn.T
 trials[2, 0, 0, 0], trials[3], trials[4, :, 0], trials[4, :, :, 0] = np.nan, 0, 0, 0
-trials[5] = normal(rng, 4, 3, 3)
+trials[5] = normal(rng, 4, 1, 1) * np.eye(3)
 change, weights = normal(rng, 4, 3, 3), normal(rng, 3, 3)
 
 

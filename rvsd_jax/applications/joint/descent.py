@@ -7,7 +7,7 @@ among local minima, is the same in whatever basis the data come.
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -126,6 +126,7 @@ def descend_pham(task: Task, start: Descent) -> Descent:
     end = advance(start, _stay(start), jnp.arange(sum(task.sizes)), not task.diagonal)
     if task.diagonal:
         return end
+    assert isinstance(end.criterion, Pham)
     end = end._replace(criterion=replace(end.criterion, diagonal=False))
     return advance(end, _grouped(task.sizes, end), jnp.asarray(task.labels), False)
 
@@ -141,9 +142,10 @@ def _run(first: Descent, stages: Sequence[_Stage]) -> Descent:
     """Stages on the off-block criterion, which share one compiled solver."""
     starts, labels, contrasts, rough = zip(*stages, strict=True)
 
-    def run(last: Descent, stage: tuple[Array, ...]) -> tuple[Descent, None]:
+    def run(last: Descent, stage: tuple[Any, ...]) -> tuple[Descent, None]:
         number, labels, contrast, rough = stage
         start = lax.switch(number, starts, last)
+        assert isinstance(last.criterion, OffBlock)
         last = last._replace(criterion=replace(last.criterion, contrast=contrast))
         return advance(last, start, labels, rough), None
 
@@ -195,7 +197,7 @@ def descend_off_block(task: Task, stack: Stack, weights: Weights) -> Descent:
     def in_doubt(state: tuple[Array, Descent]) -> Flag:
         return (state[0] < len(_FIRST_CONTRASTS)) & ~(state[1].misfit < ROUGH)
 
-    return lax.while_loop(in_doubt, again, (0, begin(start.criterion, start.basis)))[1]
+    return lax.while_loop(in_doubt, again, (jnp.int32(0), begin(start.criterion, start.basis)))[1]
 
 
 def _better(first: Descent, second: Descent) -> Descent:

@@ -23,7 +23,7 @@ from rvsd_jax.linalg.factors import eigenbasis, inverse, orthonormal
 from rvsd_jax.linalg.shapes import Matrix, Scalar, Stack
 from rvsd_jax.linalg.stacks import to_operators
 
-_EXACT = 100
+_EXACT = 1000
 """A misfit within this many times the rounding error is exact."""
 _GAIN = 10
 

@@ -92,7 +92,7 @@ class _Found(NamedTuple):
     distinct: Flag
 
 
-def _off_block_share(stack: Stack, labels: np.ndarray) -> Scalar:
+def _off_block_share(stack: Stack, labels: Labels) -> Scalar:
     """The share of each matrix that lies off the blocks, as a root mean square."""
     outside = jnp.where((labels[:, None] == labels)[:, None, :], 0, abs2(stack))
     shares = safe_divide(jnp.sum(outside, axis=(0, 2)), jnp.sum(abs2(stack), axis=(0, 2)))
@@ -201,17 +201,17 @@ def _moved_jvp(task: Task, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]
     return jax.jvp(follow, (stack,), tangents[:1])
 
 
-def _normalised(basis: Matrix, stack: Stack, labels: np.ndarray, covariances: Flag) -> Matrix:
+def _normalised(task: Task, basis: Matrix, stack: Stack, covariances: Flag) -> Matrix:
     """Scale the blocks of a congruence: to unit mean covariance, or else to unit mean square.
 
     What remains free in each block is a rotation, which is fixed so that the basis is a smooth
     function of the data.
     """
-    stack = transformed(stack, basis, "congruence")
+    stack, labels = transformed(stack, basis, "congruence"), jnp.asarray(task.labels)
     mean = in_field(on_label(jnp.mean(stack, axis=1), labels), basis)
     whitener = whitening_map(jnp.where(covariances, (mean + dagger(mean)) / 2, eye_like(basis)))
     energy = jnp.sum(on_label(jnp.mean(abs2(stack), axis=1), labels), axis=0)
-    energy = (_block_sums(energy, labels) / np.bincount(labels).astype(energy.dtype))[labels]
+    energy = (_block_sums(energy, task.labels) / np.array(task.sizes, energy.dtype))[labels]
     basis = matmul(basis, whitener) * jnp.where(covariances | (energy == 0), 1, energy) ** -0.25
     overlap = on_label(cross(basis, probe(basis.shape, basis.dtype, stream=1)), labels)
     return matmul(basis, orthonormal(overlap, labels))
@@ -219,7 +219,8 @@ def _normalised(basis: Matrix, stack: Stack, labels: np.ndarray, covariances: Fl
 
 def _uncertainty(task: Task, found: _Found, basis: Matrix) -> PerBlock:
     """The errors of each block's columns, in units of the columns of ``basis``."""
-    change = on_label(matmul(inverse(found.basis), lax.stop_gradient(basis)), task.labels)
+    change = matmul(inverse(found.basis), lax.stop_gradient(basis))
+    change = on_label(change, jnp.asarray(task.labels))
     errors = matmul(inverse(change), matmul(found.errors.samples, change))
     squares = _block_sums(jnp.mean(jnp.sum(abs2(errors), axis=1), axis=0), task.labels)
     return jnp.minimum(jnp.sqrt(squares / np.array(task.sizes, squares.dtype)), 1)
@@ -230,7 +231,7 @@ def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> Joi
     """The basis that best makes the matrices block diagonal, with blocks of the task's sizes."""
     if task.criterion == "auto" and task.kind != "congruence":
         task = task._replace(criterion="off_block")
-    labels, shape = task.labels, (2, len(matrices))
+    labels, shape = jnp.asarray(task.labels), (2, len(matrices))
     scales = lax.stop_gradient(jnp.max(jnp.abs(matrices), axis=(1, 2)))
     largest = jnp.max(scales)
     unit = safe_divide(matrices, largest if task.criterion == "pooled" else scales[:, None, None])
@@ -241,7 +242,7 @@ def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> Joi
     seen = transformed(stack, found.basis, task.kind)
     basis = matmul(found.basis, _moved(task, seen, found.covariances, found.frozen))
     if task.kind == "congruence":
-        basis = _normalised(basis, stack * (scales / largest)[:, None], labels, found.covariances)
+        basis = _normalised(task, basis, stack * (scales / largest)[:, None], found.covariances)
     else:
         basis = orient(basis, labels)
     residual = _off_block_share(transformed(stack, basis, task.kind), labels)
@@ -258,7 +259,7 @@ def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> Joi
         (Status.NOT_CONVERGED, found.converged),
     )
     basis = basis * lax.rsqrt(largest) if task.kind == "congruence" else basis
-    return JointFit(basis, jnp.asarray(labels), residual, uncertainty, status, found.covariances)
+    return JointFit(basis, labels, residual, uncertainty, status, found.covariances)
 
 
 def fit_concrete(task: Task, matrices: MatrixSet, dtype: np.dtype, key: Array | None) -> JointFit:

@@ -13,6 +13,8 @@ from rvsd_jax.applications.joint.criteria import Criterion, Table
 from rvsd_jax.linalg.arrays import abs2, epsilon, matmul, rounding_level, safe_divide
 from rvsd_jax.linalg.shapes import Labels
 
+_MARGIN = 1.25
+
 
 def couplings(criterion: Criterion) -> Table:
     """The weighted squares of each pair's two entries, over those of its diagonal entries."""
@@ -50,7 +52,7 @@ def _grow(coupling: Table, sizes: tuple[int, ...]) -> Labels:
         best = jnp.argmin(jnp.where(free, jnp.nan_to_num(score), jnp.inf))
         return jnp.where(members[best], number, labels), None
 
-    blocks = order, np.asarray(sizes, np.int32)[order]
+    blocks = jnp.asarray(order), jnp.asarray(sizes, jnp.int32)[order]
     return lax.scan(fill, jnp.full(n, -1, jnp.int32), blocks)[0]
 
 
@@ -78,13 +80,14 @@ def group_by_sizes(coupling: Table, sizes: tuple[int, ...]) -> Int[Array, " n"]:
 def propose_sizes(coupling: np.ndarray, by_chance: np.ndarray) -> tuple[int, ...]:
     """Block sizes, largest first, from couplings and k ≥ 2 draws of what chance alone gives.
 
-    Columns are linked if their coupling, beside its mean by chance, is twice the largest that any
+    Columns are linked if their coupling, beside its mean by chance, is above the largest that any
     draw has beside the others. If that links them all, the links are cut at their widest gap.
     """
     pairs = np.triu_indices(len(coupling), 1)
-    seen, draws = coupling[pairs], by_chance[:, *pairs] + np.finfo(float).tiny ** 0.5
-    threshold = 2 * np.max(draws * (len(draws) - 1) / (draws.sum(axis=0) - draws + draws.min()))
-    weakness = draws.mean(axis=0) / (seen + draws.min())
+    # Couplings are squares of relative sizes, so this is their rounding error.
+    seen, draws = (x[..., *pairs] + np.finfo(float).eps ** 2 for x in (coupling, by_chance))
+    others = (1 - np.eye(len(draws))) @ draws / (len(draws) - 1)
+    threshold, weakness = _MARGIN * np.max(draws / others), draws.mean(axis=0) / seen
     tree = scipy.cluster.hierarchy.linkage(weakness, "single")
     heights, cut = tree[:, 2], 1 / threshold
     if heights[-1] <= cut and len(heights) > 1:

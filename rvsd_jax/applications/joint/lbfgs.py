@@ -39,11 +39,11 @@ class _Memory(NamedTuple):
     """⟨s_i, y_i⟩."""
     inverse: Float[Array, "k k"]
     """The inverse of R, which holds ⟨s_i, y_j⟩ where i is no later than j, and else 0."""
-    count: Integer
+    stored: Integer
 
     def with_pair(self, step: Matrix, change: Matrix, wanted: Flag) -> "_Memory":
         """Replace the oldest pair, if the new one is wanted and has positive curvature."""
-        product, slot = inner(step, change), self.count % _MEMORY
+        product, slot = inner(step, change), self.stored % _MEMORY
         wanted &= product > 0
         step, change = (jnp.where(wanted, x.ravel(), 0) for x in (step, change))
         here = jnp.arange(_MEMORY) == slot
@@ -54,7 +54,7 @@ class _Memory(NamedTuple):
             self.changes.at[slot].set(change),
             jnp.where(here, jnp.where(wanted, product, 0), self.products),
             jnp.where(here & wanted, column[:, None] / product, kept),
-            self.count + wanted,
+            self.stored + wanted,
         )
 
     def solve(self, precondition: Callable[[Matrix], Matrix], gradient: Matrix) -> Matrix:
@@ -113,7 +113,10 @@ def minimize(
         pairs, pairs, jnp.zeros(_MEMORY, real), jnp.zeros((_MEMORY, _MEMORY), real), jnp.int32(0)
     )
     first = Minimum(start, nowhere, jnp.asarray(False), jnp.int32(0))
-    return lax.while_loop(unfinished, iterate, (first, zero, memory))[0]
+    end, step, _ = lax.while_loop(unfinished, iterate, (first, zero, memory))
+    # On exact data the last step, too small to need a check, still gains digits.
+    short = end.converged & (jnp.max(jnp.abs(step)) < epsilon(step) ** 0.5)
+    return end._replace(basis=end.basis + matmul(end.basis, jnp.where(short, step, 0)))
 
 
 def relative_gradient(criterion: Criterion, step: Matrix) -> Matrix:

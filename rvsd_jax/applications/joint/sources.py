@@ -97,13 +97,14 @@ class _Recipe(NamedTuple):
     """What is static about a separation."""
 
     statistic: Statistic
-    count: int
+    number: int
+    """Of lags or segments."""
 
     def matrices(self, z: Signals) -> Operators:
         if self.statistic == "cumulants":
             return cumulant_slices(z)
         return (band_covariances if self.statistic == "lags" else segment_covariances)(
-            z, self.count
+            z, self.number
         )
 
     def task(self, sizes: tuple[int, ...], like: Array) -> Task:

@@ -67,7 +67,7 @@ def cumulant_slices(z: Signals) -> Operators:
     z = z - matmul(weights.astype(z.dtype), z)
     covariance, pseudo = (matmul(z.T * weights, x) for x in (z.conj(), z))
 
-    def add(total: Matrix, stretch: tuple[Array, Signals]) -> tuple[Matrix, None]:
+    def add(total: Matrix, stretch: tuple[Array, ...]) -> tuple[Matrix, None]:
         weights, z = stretch
         products = row_products(z, z.conj())
         return total + matmul(products[:, first * n + second].T * weights, products), None

@@ -214,7 +214,7 @@ def test_plain_and_jitted_calls_with_sizes_agree():
     for noise, dims in ((0, (2, 3)), (1e-6, (2, 3)), (1e-2, (2, 3)), (0, (1, 4)), (0, (5,))):
         b, _ = hidden(rng, "congruence", gaussian(rng, dims), noise)
         plain, traced = call(b), jitted(b)
-        assert plain.ok and traced.ok and (plain.residual < 0.1) == (dims == (2, 3))
+        assert plain.ok and traced.ok and (plain.residual < 0.05) == (dims == (2, 3))
         assert distance(plain.basis[:, :3], traced.basis[:, :3]) < 1e-8
 
 

@@ -97,7 +97,8 @@ def likely_errors(criterion: Criterion, labels: np.ndarray, like: Matrix, blur: 
     """
     at = criterion.expand(jnp.eye(len(like), dtype=like.dtype))
     variance, misfit, redundancy = _noise(criterion, labels, like)
-    floor = jnp.maximum(rounding_level(like), blur**2) * jnp.mean(at.own)
+    curvature = 2 * jnp.sum(abs2(criterion.weighted())) / len(like)  # Of unrelated blocks.
+    floor = jnp.maximum(rounding_level(like), blur**2) * curvature
     if labels[-1] == len(labels) - 1:
         spurious = misfit if jnp.iscomplexobj(like) else misfit * redundancy
         gains, identified = _of_pairs(at, spurious, criterion.inside, floor)

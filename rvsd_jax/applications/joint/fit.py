@@ -38,7 +38,7 @@ from rvsd_jax.linalg.arrays import (
     safe_sqrt,
     standard_normal,
 )
-from rvsd_jax.linalg.batching import chunked
+from rvsd_jax.linalg.batching import anywhere, chunked
 from rvsd_jax.linalg.factors import (
     inverse,
     on_label,
@@ -50,9 +50,9 @@ from rvsd_jax.linalg.factors import (
 from rvsd_jax.linalg.labels import rank_of
 from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Flag, Integer, Labels, Matrix, Operators, PerBlock, Scalar, Stack
-from rvsd_jax.linalg.stacks import permute, tall, to_stack, wide
+from rvsd_jax.linalg.stacks import permute, sum_inner, sum_outer, tall, to_stack, wide
 
-_EQUILIBRATION_PASSES = 8
+_EQUILIBRATION_PASSES, _BALANCING_PASSES = 8, 16
 _LARGEST_BLUR = 0.03
 _SHRUNK = 0.01
 """A misfit below this share of the residual was reached by scaling the blocks apart."""
@@ -175,15 +175,17 @@ def _batched_search(task: Task) -> Callable[[Operators, Weights], _Found]:
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _moved(task: Task, stack: Stack, covariances: Flag, frozen: Flag) -> Matrix:
-    """The identity, as the minimiser for a stack that is already in its best basis."""
-    return task.identity(stack)
+def _as_minimizer(
+    task: Task, stack: Stack, basis: Matrix, covariances: Flag, frozen: Flag
+) -> Matrix:
+    """Return a known minimiser, with its derivatives in the stack."""
+    return basis
 
 
-@_moved.defjvp
+@_as_minimizer.defjvp
 @standard_promotion
-def _moved_jvp(task: Task, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
-    (stack, covariances, frozen), labels = primals, task.labels
+def _as_minimizer_jvp(task: Task, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]:
+    (stack, basis, covariances, frozen), labels = primals, task.labels
 
     def by_pham(stack: Stack) -> Matrix:
         hermitian = (stack + stack.transpose(2, 1, 0).conj()) / 2
@@ -194,25 +196,55 @@ def _moved_jvp(task: Task, primals: Any, tangents: Any) -> tuple[Matrix, Matrix]
         return follow_minimum(off_block(task, stack, frozen), task.identity(stack))
 
     def follow(stack: Stack) -> Matrix:
+        seen = transformed(stack, basis, task.kind)
         if task.criterion == "auto":
-            return lax.cond(covariances, by_pham, by_off_block, stack)
-        return by_pham(stack) if task.criterion == "pham" else by_off_block(stack)
+            return matmul(basis, lax.cond(covariances, by_pham, by_off_block, seen))
+        return matmul(basis, by_pham(seen) if task.criterion == "pham" else by_off_block(seen))
 
     return jax.jvp(follow, (stack,), tangents[:1])
 
 
-def _normalised(task: Task, basis: Matrix, stack: Stack, covariances: Flag) -> Matrix:
-    """Scale the blocks of a congruence: to unit mean covariance, or else to unit mean square.
+def _balanced(stack: Stack, labels: Labels) -> Matrix:
+    """A change within each block that evens out the sizes of the matrices' rows and columns.
 
-    What remains free in each block is a rotation, which is fixed so that the basis is a smooth
-    function of the data.
+    The off-block criterion shrinks a direction that fits badly, which would hide its misfit.
+    """
+
+    def improve(change: Matrix, _: None) -> tuple[Matrix, None]:
+        seen = transformed(stack, change, "congruence")
+        seen = safe_divide(seen, safe_sqrt(jnp.sum(abs2(seen), axis=(0, 2)))[:, None])
+        gram = on_label(sum_inner(seen, seen) + sum_outer(seen, seen), labels)
+        halfway = (gram * len(gram) / jnp.trace(gram).real + eye_like(gram)) / 2
+        return matmul(change, whitening_map(halfway)), None
+
+    return lax.scan(improve, eye_like(stack), length=_BALANCING_PASSES)[0]
+
+
+def _normalised(
+    task: Task, basis: Matrix, stack: Stack, shares: Array, covariances: Flag
+) -> Matrix:
+    """Scale the blocks of a congruence: to unit mean covariance, or else to rows of mean square 1.
+
+    ``shares`` are the sizes that the matrices had. What remains free in each block is a rotation,
+    which is fixed so that the basis is a smooth function of the data.
     """
     stack, labels = transformed(stack, basis, "congruence"), jnp.asarray(task.labels)
-    mean = in_field(on_label(jnp.mean(stack, axis=1), labels), basis)
-    whitener = whitening_map(jnp.where(covariances, (mean + dagger(mean)) / 2, eye_like(basis)))
-    energy = jnp.sum(on_label(jnp.mean(abs2(stack), axis=1), labels), axis=0)
-    energy = (_block_sums(energy, task.labels) / np.array(task.sizes, energy.dtype))[labels]
-    basis = matmul(basis, whitener) * jnp.where(covariances | (energy == 0), 1, energy) ** -0.25
+
+    def whiten() -> Matrix:
+        mean = in_field(on_label(jnp.mean(stack * shares[:, None], axis=1), labels), basis)
+        return whitening_map(jnp.where(covariances, (mean + dagger(mean)) / 2, eye_like(basis)))
+
+    def balance_unless_covariances() -> Matrix:
+        change = _balanced(stack, labels)
+        seen = transformed(stack * shares[:, None], change, "congruence")
+        change *= (jnp.mean(abs2(seen)) * len(seen)) ** -0.25
+        return jnp.where(covariances, whiten(), change) if task.criterion == "auto" else change
+
+    if task.criterion == "auto":
+        change = lax.cond(anywhere(~covariances), balance_unless_covariances, whiten)
+    else:
+        change = whiten() if task.criterion == "pham" else balance_unless_covariances()
+    basis = matmul(basis, change)
     overlap = on_label(cross(basis, probe(basis.shape, basis.dtype, stream=1)), labels)
     return matmul(basis, orthonormal(overlap, labels))
 
@@ -239,10 +271,9 @@ def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> Joi
     found = _batched_search(task)(lax.stop_gradient(unit), weights)
 
     stack = to_stack(unit)
-    seen = transformed(stack, found.basis, task.kind)
-    basis = matmul(found.basis, _moved(task, seen, found.covariances, found.frozen))
+    basis = _as_minimizer(task, stack, found.basis, found.covariances, found.frozen)
     if task.kind == "congruence":
-        basis = _normalised(task, basis, stack * (scales / largest)[:, None], found.covariances)
+        basis = _normalised(task, basis, stack, scales / largest, found.covariances)
     else:
         basis = orient(basis, labels)
     residual = _off_block_share(transformed(stack, basis, task.kind), labels)

@@ -9,7 +9,7 @@ import scipy.cluster.hierarchy
 from jax import Array, lax
 from jaxtyping import Int
 
-from rvsd_jax.applications.joint.criteria import Criterion, Table
+from rvsd_jax.applications.joint.criteria import Criterion, Pham, Table
 from rvsd_jax.linalg.arrays import abs2, epsilon, matmul, rounding_level, safe_divide
 from rvsd_jax.linalg.shapes import Labels
 
@@ -17,12 +17,18 @@ _MARGIN = 1.25
 
 
 def couplings(criterion: Criterion) -> Table:
-    """The weighted squares of each pair's two entries, over those of its diagonal entries."""
-    energy = jnp.sum(abs2(criterion.weighted()), axis=1)
-    # A column's misfit counts too, as the diagonal of a skew matrix is zero.
-    sizes = jnp.sqrt(jnp.sum(energy + energy.T, axis=0))
-    coupling = safe_divide(energy + energy.T, jnp.outer(sizes, sizes))
-    return jnp.where(jnp.eye(len(energy), dtype=bool), 0, coupling)
+    """How far each pair of columns is from being diagonal, whatever their scales."""
+    squares = abs2(criterion.weighted())
+    if isinstance(criterion, Pham):  # The criterion of the pair alone.
+        correlations = jnp.minimum(2 * squares.shape[1] * squares, 1 - epsilon(squares))
+        coupling = -jnp.mean(jnp.log1p(-correlations), axis=1)
+    else:
+        energy = jnp.sum(squares, axis=1)
+        energy += energy.T
+        # A column's misfit counts toward its size, as the diagonal of a skew matrix is zero.
+        sizes = jnp.sqrt(jnp.sum(energy, axis=0))
+        coupling = safe_divide(energy, jnp.outer(sizes, sizes))
+    return jnp.where(jnp.eye(len(coupling), dtype=bool), 0, (coupling + coupling.T) / 2)
 
 
 def _grow(coupling: Table, sizes: tuple[int, ...]) -> Labels:

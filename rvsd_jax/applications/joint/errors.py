@@ -64,7 +64,7 @@ def _sampled(
 ) -> tuple[Array, Flag]:
     """For larger blocks: H⁻¹ M^½ z for white z, with M by pairs of columns."""
     hessian = jax.linearize(lambda e: relative_gradient(criterion, e), jnp.zeros_like(like))[1]
-    precondition = preconditioner(criterion, at)
+    precondition = preconditioner(criterion, at._replace(own=at.own + floor))
 
     def outside(x: Matrix) -> Matrix:
         return jnp.where(criterion.inside, 0, criterion.free(x))

@@ -22,6 +22,7 @@ from rvsd_jax.applications.joint.descent import (
 from rvsd_jax.applications.joint.errors import Errors, likely_errors
 from rvsd_jax.applications.joint.exact import blur, refit_exact
 from rvsd_jax.applications.joint.lbfgs import follow_minimum
+from rvsd_jax.backend.compiling import quick_jit
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.core.status import Status, first_failure
 from rvsd_jax.discovery.matrix_set import MatrixSet
@@ -258,7 +259,7 @@ def _uncertainty(task: Task, found: _Found, basis: Matrix) -> PerBlock:
     return jnp.minimum(jnp.sqrt(squares / np.array(task.sizes, squares.dtype)), 1)
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(quick_jit, static_argnums=0)
 def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> JointFit:
     """The basis that best makes the matrices block diagonal, with blocks of the task's sizes."""
     if task.criterion == "auto" and task.kind != "congruence":

@@ -22,6 +22,7 @@ from rvsd_jax.applications.joint.statistics import (
     cumulant_slices,
     segment_covariances,
 )
+from rvsd_jax.backend.compiling import quick_jit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.result import Verdict, checked
@@ -128,7 +129,7 @@ def _whitened(centred: Signals, size: Array, n: int) -> tuple[Signals, Matrix, F
     return white * len(white) ** 0.5, whitener, clear
 
 
-@partial(jax.jit, static_argnums=(0, 1))
+@partial(quick_jit, static_argnums=(0, 1))
 def _separate(recipe: _Recipe, sizes: tuple[int, ...], x: Signals) -> Separation:
     mean, size = jnp.mean(x, axis=0), lax.stop_gradient(jnp.max(jnp.abs(x), axis=0))
     white, whitener, clear = _whitened(x - mean, size, sum(sizes))
@@ -152,7 +153,7 @@ def _separate(recipe: _Recipe, sizes: tuple[int, ...], x: Signals) -> Separation
     )
 
 
-@partial(jax.jit, static_argnums=0)
+@partial(quick_jit, static_argnums=0)
 def _shifted_couplings(recipe: _Recipe, sources: Signals, shifts: Array) -> Array:
     """For each row of ``shifts``, the couplings once each source is rolled in time by its own."""
     t, n = sources.shape

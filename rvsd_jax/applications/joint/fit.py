@@ -33,6 +33,7 @@ from rvsd_jax.linalg.arrays import (
     epsilon,
     eye_like,
     matmul,
+    poisoned,
     probe,
     rounding_level,
     safe_divide,
@@ -283,15 +284,18 @@ def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> Joi
     distinct = found.distinct
     if task.kind == "similarity":  # It can shrink any coupling that runs one way only.
         distinct &= (residual < epsilon(basis) ** 0.25) | (found.misfit > _SHRUNK * residual)
+    finite = jnp.all(jnp.isfinite(matrices))
     status = first_failure(
-        (Status.NOT_FINITE, jnp.all(jnp.isfinite(matrices))),
+        (Status.NOT_FINITE, finite),
         (Status.ZERO, largest > 0),
         (Status.RANK_DEFICIENT, distinct),
         (Status.DEGENERATE, found.errors.identified),
         (Status.NOT_CONVERGED, found.converged),
     )
     basis = basis * lax.rsqrt(largest) if task.kind == "congruence" else basis
-    return JointFit(basis, labels, residual, uncertainty, status, found.covariances)
+    return JointFit(
+        poisoned(basis, finite), labels, residual, uncertainty, status, found.covariances
+    )
 
 
 def fit_concrete(task: Task, matrices: MatrixSet, dtype: np.dtype, key: Array | None) -> JointFit:

@@ -69,3 +69,13 @@ def test_uncertainty_is_the_error_over_draws_of_the_noise(kind):
         estimates.append(np.asarray(found.uncertainty)[match] ** 2)
     ratios = np.sqrt(np.mean(estimates, axis=0) / np.mean(errors, axis=0))
     assert ratios.min() > 0.7 and ratios.max() < 1.5
+
+
+def test_too_few_terms_are_still_the_best_fit_of_their_rank():
+    accepted = 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        factors = [normal(rng, side, 6) for side in SHAPE]
+        tensor = np.einsum("r,ir,jr,kr->ijk", 0.8 ** np.arange(6), *factors)
+        accepted += bool(rv.cp(with_gaps(tensor), RANK, check=False).ok)
+    assert accepted >= 17

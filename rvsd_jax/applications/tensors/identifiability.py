@@ -44,6 +44,11 @@ from rvsd_jax.linalg.factors import on_label, orthonormalize
 _DEVIATIONS = 3
 # At high noise the weakest step is only a few times weaker than the next, so one round is too few.
 _INVERSE_ITERATIONS = 3
+# A residual also holds the terms beyond the rank, which pass for strongly correlated noise. So a
+# part of rank one counts as structure, not noise, if it has this share of the tensor's norm,
+_STRUCTURE = 0.1
+# and is this many times what white noise could give.
+_UNEVEN = 2
 
 
 def _known_weights(model: CPModel, point: Factors) -> Array:
@@ -138,9 +143,12 @@ def _judge_rank_one(model: CPModel, point: Factors, noise: Array) -> tuple[Array
     cosines = jnp.stack([cross(x, x) for x in (x / column_norms(x) for x in point)])
     seconds, same = _second_singular_values(weights, cosines), jnp.eye(weights.size, dtype=bool)
     # Chevet's bound for each term, and for each pair, with the noise of each mode's own fibres.
-    local, if_spare = noise * local_scales(model, point)
     roots = jnp.sqrt(jnp.asarray(sides, noise.dtype))
-    reach = (jnp.sum(roots[:, None] * if_spare, axis=0) + jnp.max(if_spare, axis=0))[None]
+    deviations = noise * local_scales(model, point)
+    reaches = jnp.sum(roots[:, None] * deviations, axis=1) + jnp.max(deviations, axis=1)
+    most = jnp.maximum(_STRUCTURE, _UNEVEN * noise * strongest_noise(sides))
+    local = deviations[0] * jnp.minimum(most / reaches[0], 1)[None]
+    reach = jnp.minimum(reaches[1], most)[None]
     # A pair that one term could replace is as spare as a term that noise could.
     sizes = jnp.where(same, weights, jnp.max(seconds, axis=0))
     needed = jnp.all(sizes > jnp.minimum(reach, reach.T))

@@ -27,7 +27,9 @@ def task(family: str, name: str, x: np.ndarray, y: np.ndarray, classes: tuple = 
     y = np.unique(y.ravel(), return_inverse=True)[1]
     kept = np.isin(y, classes or y)
     name = " ".join([name, *map(str, classes)])
-    return Task(family, name, np.asarray(x[kept], float), np.unique(y[kept], return_inverse=True)[1])
+    return Task(
+        family, name, np.asarray(x[kept], float), np.unique(y[kept], return_inverse=True)[1]
+    )
 
 
 def motions(data: Path) -> Iterator[Task]:

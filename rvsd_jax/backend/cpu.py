@@ -58,3 +58,6 @@ THREADED_BLAS_FROM = 512
 
 DENSE_EIGENVALUES_UP_TO = 600
 """Above this order, Lanczos on a Cholesky factor finds the least eigenvalue sooner than eigh."""
+
+DENSE_GRAPH_UP_TO = 200
+"""Up to about this many nodes, LAPACK finds a graph's leading eigenvectors sooner than a filter."""

@@ -7,17 +7,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jaxtyping import Float, Int
 
+from rvsd_jax.applications.clustering import constants
 from rvsd_jax.applications.clustering.operators import Points, clustering_operators, monomials
 from rvsd_jax.core.options import Method, OwnMethod
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.status import Status, either_failure, first_failure
-from rvsd_jax.linalg.arrays import abs2, epsilon, matmul
+from rvsd_jax.linalg.arrays import abs2, cross, matmul, tolerance
+from rvsd_jax.linalg.factors import inverse
+from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Integer, Matrix, Scalar, Vector
 from rvsd_jax.lowrank.dense import dominant_basis
-
-_MOST_DEGREE = 6
-_REFITS = 3
 
 
 class Recipe(NamedTuple):
@@ -36,15 +36,16 @@ class Separated(NamedTuple):
     offsets: Float[Array, "s n"]
     status: Integer
     decomposition: Decomposition
+    uncertainty: Float[Array, " s"]
 
 
 def least_degree(dims: tuple[int, ...], n: int) -> int:
     """The first degree at which the subspaces can be independent, going by dimensions."""
-    for degree in range(2, _MOST_DEGREE + 1):
+    for degree in range(2, constants.MOST_DEGREE + 1):
         if sum(monomials(d, degree - 1) for d in dims) <= monomials(n, degree - 1):
             return degree
     raise ValueError(
-        f"subspaces of dimensions {dims} are dependent in R^{n} up to degree {_MOST_DEGREE}"
+        f"subspaces of dimensions {dims} in R^{n} are dependent to degree {constants.MOST_DEGREE}"
     )
 
 
@@ -64,7 +65,7 @@ def _refitted(points: Points, bases: list[Matrix]) -> list[Matrix]:
         groups = [jnp.where(labels[None] == j, points.T, 0) for j in range(len(bases))]
         return [dominant_basis(x, b.shape[1])[0] for x, b in zip(groups, bases, strict=True)]
 
-    return lax.fori_loop(0, _REFITS, step, lax.stop_gradient(bases))
+    return lax.fori_loop(0, constants.STEPS, step, lax.stop_gradient(bases))
 
 
 def _linear(
@@ -91,7 +92,7 @@ def _linear(
     bases = [basis if axes is None else matmul(axes, basis) for basis in problem.recover(found)]
     status = first_failure(
         (Status.NOT_FINITE, jnp.all(jnp.isfinite(points))),
-        (Status.RANK_DEFICIENT, jnp.min(problem.independence) > epsilon(points) ** 0.75),
+        (Status.RANK_DEFICIENT, jnp.min(problem.independence) > tolerance(points)),
     )
     bases = _refitted(points, bases) if recipe.polish else bases
     return bases, either_failure(status, found.status), found
@@ -106,22 +107,38 @@ def _flatten(basis: Matrix, centre: Vector, height: Scalar) -> tuple[Matrix, Vec
     return directions, point - matmul(directions, matmul(point, directions))
 
 
+def _uncertainty(points: Points, own: Array, basis: Matrix, affine: bool) -> Scalar:
+    """The way from a subspace to the least-squares fit of its points, and that fit's own error."""
+    size = jnp.sum(own).astype(points.dtype)
+    x = jnp.where(own[:, None], points, 0)
+    x = jnp.where(own[:, None], x - jnp.sum(x, axis=0, keepdims=True) / size, 0) if affine else x
+    inside = matmul(x, basis)
+    residuals, covariance = x - matmul(inside, basis.T), inverse(cross(inside, inside))
+    step = matmul(covariance, cross(inside, residuals))
+    variance = jnp.sum(abs2(residuals - matmul(inside, step))) / (size - basis.shape[1] - affine)
+    error = jnp.sqrt(jnp.sum(abs2(step)) + variance * jnp.trace(covariance))
+    return jnp.where((error < 1) & (size > basis.shape[1] + affine), error, 1)
+
+
 def _separate(points: Points, recipe: Recipe, key: Array | None) -> Separated:
     scale = lax.stop_gradient(jnp.max(jnp.abs(points)))
     scale = jnp.where(scale > 0, scale, 1)
     x, n = points / scale, points.shape[1]
-    if not recipe.affine:
+    if recipe.affine:
+        centre = jnp.mean(x, axis=0)
+        height = jnp.sqrt(jnp.mean(abs2(x - centre[None])) * n)
+        lifted = jnp.column_stack([x - centre[None], jnp.full(len(x), height)])
+        spans, status, found = _linear(lifted, tuple(dim + 1 for dim in recipe.dims), recipe, key)
+        flats = [_flatten(span, centre, height) for span in spans]
+        bases, offsets = [flat[0] for flat in flats], jnp.stack([flat[1] for flat in flats])
+    else:
         bases, status, found = _linear(x, recipe.dims, recipe, key)
-        return Separated(
-            nearest(x, bases), bases, jnp.zeros((len(bases), n), x.dtype), status, found
-        )
-    centre = jnp.mean(x, axis=0)
-    height = jnp.sqrt(jnp.mean(abs2(x - centre[None])) * n)
-    lifted = jnp.column_stack([x - centre[None], jnp.full(len(x), height)])
-    spans, status, found = _linear(lifted, tuple(dim + 1 for dim in recipe.dims), recipe, key)
-    flats = [_flatten(span, centre, height) for span in spans]
-    bases, offsets = [flat[0] for flat in flats], jnp.stack([flat[1] for flat in flats])
-    return Separated(nearest(x, bases, offsets), bases, scale * offsets, status, found)
+        offsets = jnp.zeros((len(bases), n), x.dtype)
+    labels = nearest(x, bases, offsets)
+    x, still = lax.stop_gradient((x, bases))
+    errors = [_uncertainty(x, labels == j, basis, recipe.affine) for j, basis in enumerate(still)]
+    uncertainty = no_derivative("uncertainty", jnp.stack(errors), points)
+    return Separated(labels, bases, scale * offsets, status, found, uncertainty)
 
 
 _compiled = jax.jit(_separate, static_argnums=1)

@@ -1,6 +1,6 @@
 """``cluster_subspaces``."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -10,8 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from rvsd_jax.applications.clustering import constants
 from rvsd_jax.applications.clustering.algebraic import Recipe, nearest, separate
+from rvsd_jax.applications.clustering.decomposed import Decomposed, decompositions
 from rvsd_jax.applications.clustering.flats import Flats
+from rvsd_jax.applications.clustering.graphs import Sample
 from rvsd_jax.applications.clustering.operators import check_dims, check_points
 from rvsd_jax.applications.clustering.partition import partition
 from rvsd_jax.backend.entry import entry_point
@@ -25,7 +28,6 @@ from rvsd_jax.linalg.arrays import generator, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.inputs import as_inexact, as_numbers, double_precision, working_dtype
 
-_MOST_CLUSTERS = 200  # Candidates come from 3,000 points at most, which is 15 for each of these.
 _DEPENDENT = (
     "the subspaces are not independent at this degree, they intersect, or dims are wrong; try a "
     "higher degree, or polish=True"
@@ -35,8 +37,8 @@ CAUSES = {
     Status.DEGENERATE: _DEPENDENT,
     Status.WRONG_SIZES: "the subspaces found do not have these dims; try polish=True",
     Status.TOO_NOISY: (
-        "no clear split into this many subspaces: they intersect or are too noisy, the number of "
-        "clusters is wrong, or the points do not lie near subspaces; check=False returns a guess"
+        "no clear split into distinct subspaces: the number of clusters is wrong, or was not given "
+        "and does not show, or the points are too noisy; check=False returns the best guess"
     ),
 }
 
@@ -52,9 +54,14 @@ class Clustering(Verdict):
         offsets: Shape (s, n). The point of each subspace nearest the origin; 0 for a linear one.
         status: An integer from :class:`Status`.
         model: The mixture that labels new points, after a plain call that polishes.
-        start: What the answer was polished from, static: "decomposition" or "spectral".
-        decomposition: That of the points' :func:`clustering_operators`, if the answer started
-            from one, and otherwise None.
+        start: What the answer was polished from, static: "decomposition", a cut of a graph of
+            "neighbours" or of "cosines", or "one cluster".
+        decomposition: That of the points' :func:`clustering_operators`. It is None if the default
+            tried none, because the spectra of the tensored points have no gap.
+        uncertainty: Shape (s,). The expected error of each subspace given its points, as the root
+            sum of squared sines. It is 1 if they do not determine it. It has no derivative.
+        overlap: Shape (s,). The share of each cluster's points that ``model`` expects to belong
+            to another, with each point left out of the fit. It is None without a model.
     """
 
     labels: Array = field(repr=False)
@@ -64,6 +71,8 @@ class Clustering(Verdict):
     model: Flats | None = field(default=None, repr=False)
     start: str = field(default="decomposition", metadata={"static": True})
     decomposition: Decomposition | None = field(default=None, repr=False)
+    uncertainty: Array | None = None
+    overlap: Array | None = None
 
     @property
     def dims(self) -> tuple[int, ...]:
@@ -95,23 +104,35 @@ def _polished(
     key: Array | None,
 ) -> Clustering:
     x, dtype = _finite(points), working_dtype(points.dtype)
-    if not np.ptp(x, axis=0).any():
-        raise ValueError("the points are all the same, or there is only 1 sample")
-    scale = np.abs(x).max()
-    x = x / scale
-    rng = generator(key)
-    solve: Any = partial(search_alone, rng=rng)
-    if method is not None:
-        solve = partial(decompose, num_blocks=count, method=method, key=key, check=False)
-    model, labels, found, clear, blocks = partition(x, count, dims, affine, solve, rng)
+    scale, rng = np.abs(x).max() or 1, generator(key)
+
+    def decomposed(x: np.ndarray, sample: Sample) -> Iterator[Decomposed]:
+        if method is None:
+            yield from decompositions(sample, count, affine, partial(search_alone, rng=rng), rng)
+        elif dims is None:
+            solve = partial(decompose, num_blocks=count, method=method, key=key, check=False)
+            yield from decompositions(sample, count, affine, solve, rng)
+        else:
+            alone = _algebraic(x, Recipe(dims, bool(affine), None, method, False), key)
+            assert alone.decomposition is not None
+            labels = np.unique(np.asarray(alone.labels), return_inverse=True)[1]
+            yield Decomposed(alone.decomposition, labels, sum(dims) + len(dims) * bool(affine))
+
+    def put(values: Any, kind: Any = dtype) -> Array:
+        return jax.device_put(np.asarray(values, kind))
+
+    found = partition(x / scale, count, dims, affine, decomposed, rng)
+    model = found.model
     return Clustering(
-        jax.device_put(labels.astype(np.int32)),
-        [jax.device_put(subspace.basis.astype(dtype)) for subspace in found],
-        jax.device_put(np.array([scale * subspace.offset for subspace in found], dtype)),
-        jax.device_put(np.int32(Status.OK if clear else Status.TOO_NOISY)),
-        model._replace(origin=model.origin * scale, projection=model.projection / scale),
-        "spectral" if blocks is None else "decomposition",
-        blocks,
+        labels=put(found.labels, np.int32),
+        bases=[put(each.basis) for each in found.subspaces],
+        offsets=put([scale * each.offset for each in found.subspaces]),
+        status=put(Status.OK if found.distinct else Status.TOO_NOISY, np.int32),
+        model=model._replace(origin=model.origin * scale, projection=model.projection / scale),
+        start=found.start,
+        decomposition=found.decomposition,
+        uncertainty=put([each.uncertainty for each in found.subspaces]),
+        overlap=put(found.overlap),
     )
 
 
@@ -183,8 +204,8 @@ def cluster_subspaces(
         count = len(dims)
     if (count or 1) > shape[0]:
         raise ValueError(f"{shape[0]} sample(s) cannot form {count} clusters")
-    if (count or 1) > _MOST_CLUSTERS:
-        raise ValueError(f"there can be at most {_MOST_CLUSTERS} clusters, not {count}")
+    if (count or 1) > constants.MOST_CLUSTERS:
+        raise ValueError(f"there can be at most {constants.MOST_CLUSTERS} clusters, not {count}")
     if degree is not None and (polish or positive_integer("degree", degree) < 2):
         raise ValueError("degree must be at least 2, and applies only with polish=False")
     if method is not None and not callable(method):

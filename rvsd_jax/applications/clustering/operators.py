@@ -11,9 +11,10 @@ true blocks are then orthogonal to each other, so noise harms less, but they dep
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from itertools import combinations_with_replacement
 from typing import Any
 
@@ -63,12 +64,12 @@ def terms(n: int, degree: int) -> list[tuple[int, ...]]:
     return list(combinations_with_replacement(range(n), degree))
 
 
-def tensored(x: Points, degree: int) -> Float[Array, "points monomials"]:
+def tensored(x: Either, degree: int) -> Either:
     """Rows whose inner products are those of ``x`` to the power ``degree``."""
     variables = np.array(terms(x.shape[1], degree))
     repeats = [math.prod(map(math.factorial, np.bincount(term))) for term in variables]
     weights = np.sqrt(math.factorial(degree) / np.array(repeats, float)).astype(x.dtype)
-    return math.prod((x[:, column] for column in variables.T), start=jnp.asarray(weights[None]))
+    return reduce(operator.mul, (x[:, column] for column in variables.T)) * weights[None]
 
 
 def partial_derivatives(n: int, degree: int, dtype: Any) -> Operators:

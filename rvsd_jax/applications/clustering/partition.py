@@ -1,61 +1,166 @@
-"""From the best model to subspaces and a verdict, with another try once strays are set aside."""
+"""The default clustering: starts, polish, each cluster's subspace, and the verdict."""
 
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from rvsd_jax.applications.clustering import subspaces
-from rvsd_jax.applications.clustering.candidates import Solve
-from rvsd_jax.applications.clustering.flats import Flats
-from rvsd_jax.applications.clustering.selection import best_model
+from rvsd_jax.applications.clustering import constants, flats, selection, subspaces, verdict
+from rvsd_jax.applications.clustering.decomposed import Decomposed
+from rvsd_jax.applications.clustering.graphs import Sample
 from rvsd_jax.applications.clustering.subspaces import Subspace
 from rvsd_jax.core.result import Decomposition
 
-_MOST_POINTS = 100_000
-_TRIES = 3
+
+class Task(NamedTuple):
+    points: np.ndarray
+    dims: tuple[int, ...] | None
+    affine: bool | None
+    sample: Sample
+    rng: np.random.Generator
 
 
 class Partition(NamedTuple):
-    model: Flats
+    """Clusters in the order of ``dims``, or else of rising dimension."""
+
+    start: str
+    decomposition: Decomposition | None
+    model: flats.Flats
     labels: np.ndarray
     subspaces: list[Subspace]
-    clear: bool
-    decomposition: Decomposition | None
+    overlap: np.ndarray
+    distinct: bool
+
+    @property
+    def evident(self) -> bool:
+        """Whether the clusters are distinct subspaces, each clear of its noise."""
+        return self.distinct and all(each.contrast > constants.CLEAR for each in self.subspaces)
+
+
+def _sample(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    many = len(rows) > constants.SAMPLE
+    return np.sort(rng.choice(rows, constants.SAMPLE, replace=False)) if many else rows
+
+
+def _without_remote(x: np.ndarray, count: int) -> np.ndarray:
+    """A few points far beyond the rest would take the leading axes for themselves."""
+    kept = ~subspaces.remote(x - np.median(x, axis=0))
+    few = len(x) - kept.sum() < min(constants.NEIGHBOURS, kept.sum() - count)
+    return x[kept] if few and np.ptp(x[kept], axis=0).any() else x
+
+
+def _label_all(task: Task, choice: selection.Choice) -> tuple[flats.Flats, np.ndarray]:
+    """The model and the labels of all the points. Beyond the sample, small clusters gain points."""
+    points, origin, axes = (
+        task.points,
+        task.sample.origin,
+        task.sample.centred.axes[:, : choice.width],
+    )
+    model = flats.Flats(origin, axes, choice.fit.parts, choice.fit.floor)
+    labels = model.predict(points)
+    members = [np.flatnonzero(labels == j) for j in range(len(model.parts))]
+    if len(points) <= constants.SAMPLE or not all(map(len, members)):
+        return model, labels
+    rows = np.concatenate([_sample(each, task.rng) for each in members])
+    fit = flats.fit((points[rows] - origin) @ axes, labels[rows])
+    parts = [part._replace(size=len(each)) for part, each in zip(fit.parts, members, strict=True)]
+    model = model._replace(parts=parts, floor=fit.floor)
+    return model, model.predict(points)
+
+
+def _judged(task: Task, choice: selection.Choice, decomposition: Decomposition | None) -> Partition:
+    model, labels = _label_all(task, choice)
+    groups = [task.points[labels == j] for j in range(len(model.parts))]
+    groups = [group[~subspaces.strays(group, task.affine)] for group in groups]
+    found = [subspaces.fit(group, task.affine) for group in groups]
+    dims: list[int | None] = [None] * len(found)
+    if task.dims is not None:
+        for j, dim in zip(np.argsort([x.dim for x in found]), sorted(task.dims), strict=True):
+            dims[j], found[j] = dim, subspaces.fit(groups[j], task.affine, dim)
+
+    distinct = all(map(len, groups))
+    if distinct and len(groups) > 1:
+        shown = [group[:: -(-len(group) // constants.SAMPLE)] for group in groups]
+        x, numbers = np.vstack(shown), np.repeat(range(len(shown)), list(map(len, shown)))
+        y = (x - model.origin) @ model.projection
+        guests = verdict.hosted(x, y, numbers, found)
+        if task.dims is None and (
+            shared := verdict.within_one_span(found, guests, len(task.sample.centred.values))
+        ):
+            for j in shared:
+                found[j] = subspaces.fit(groups[j], task.affine, span=found[j].dim)
+            guests = verdict.hosted(x, y, numbers, found)
+        distinct = not (verdict.has_spare_cluster(found, guests) or verdict.is_one_blob(y, numbers))
+
+    order = np.argsort(
+        [x.dim if dim is None else dim for x, dim in zip(found, dims, strict=True)], kind="stable"
+    )
+    if task.dims is not None:
+        order = order[np.argsort(np.argsort(task.dims, kind="stable"))]
+    return Partition(
+        choice.start,
+        decomposition,
+        model._replace(parts=[model.parts[j] for j in order]),
+        np.argsort(order)[labels],
+        [found[j] for j in order],
+        choice.fit.overlap[order],
+        distinct,
+    )
+
+
+def _with_count(task: Task, count: int, decomposed: Iterable[Decomposed]) -> Partition:
+    """A decomposition into evident subspaces stands. Failing that, graphs give it rivals."""
+    if count == 1:
+        labels = np.zeros(task.sample.size, int)
+        return _judged(task, selection.from_labels("one cluster", task.sample, labels, 0), None)
+    starts, last = [], None
+    for each in decomposed:
+        last = each.decomposition
+        if each.num_clusters == count:
+            starts.append(each)
+            choice = selection.from_labels("decomposition", task.sample, each.labels, each.rank)
+            if (found := _judged(task, choice, last)).evident:
+                return found
+    choice = selection.choose(task.sample, count, starts, task.rng)
+    return _judged(task, choice, starts[0].decomposition if starts else last)
+
+
+def _without_count(task: Task, decomposed: list[Decomposed]) -> Partition:
+    """Decompositions and graphs propose counts, and the largest that is evident stands.
+
+    A low degree may separate only some of the subspaces, and too many clusters are not distinct.
+    """
+    likely = selection.likely_counts(task.sample, task.rng)
+    proposed = {*likely, *(each.num_clusters for each in decomposed), 2, 1}
+    tried: dict[int, Partition] = {}
+    for count in sorted(proposed, reverse=True):
+        if count <= min(task.sample.size, constants.MOST_CLUSTERS):
+            tried[count] = _with_count(task, count, decomposed)
+            # One subspace may well hold several, which is why two clusters are always tried.
+            if tried[count].evident and not (
+                count == 1 and any(tried[k].distinct for k in tried if k > 1)
+            ):
+                return tried[count]
+    guess = next((count for count in likely if tried[count].distinct), 1)
+    return tried[guess]._replace(distinct=False)
 
 
 def partition(
-    x: np.ndarray,
+    points: np.ndarray,
     count: int | None,
     dims: tuple[int, ...] | None,
     affine: bool | None,
-    solve: Solve,
+    decompose: Callable[[np.ndarray, Sample], Iterable[Decomposed]],
     rng: np.random.Generator,
 ) -> Partition:
-    """Clusters in the order of ``dims``, or of rising dimension. Strays get the likeliest label."""
-    sound = np.ones(len(x), bool)
-    for _ in range(_TRIES):
-        model, cut, blocks = best_model(x if sound.all() else x[sound], count, affine, solve, rng)
-        labels, size, before = model.predict(x), len(model.centres), sound.sum()
-        members = [np.flatnonzero(sound & (labels == j))[:_MOST_POINTS] for j in range(size)]
-        for rows in members:
-            sound[rows] = ~subspaces.strays(x[rows], affine)
-        groups = [x[rows[sound[rows]]] for rows in members]
-        found = [subspaces.fit(group, affine, None) for group in groups]
-        order = np.argsort([subspace.dim for subspace in found], kind="stable")
-        if dims is not None:
-            order = order[np.argsort(np.argsort(dims, kind="stable"))]
-            for j, dim in zip(order, dims, strict=True):
-                found[j] = subspaces.fit(groups[j], affine, dim)
-        separate = cut <= (1 - 1 / size) / 2 or max(each.thickness for each in found) < 0.1
-        spare = subspaces.spare(found, groups)
-        for rows, subspace in zip(members, found, strict=True):
-            sound[rows] &= subspace.determined
-        # Strays can take a cluster for themselves, and they hide the count.
-        doubtful = spare or count is None
-        if not doubtful or sound.sum() == before or sound.sum() < max(size + 1, len(x) / 2):
-            break
-    model = model._replace(
-        centres=model.centres[order], maps=model.maps[order], constants=model.constants[order]
+    """``decompose`` gives decompositions of a sample. Stray points get the likeliest label."""
+    sample = _without_remote(points[_sample(np.arange(len(points)), rng)], count or 1)
+    if not np.ptp(sample, axis=0).any():
+        raise ValueError("all or nearly all the points are the same, or there is only 1 sample")
+    task = Task(points, dims, affine, Sample.of(sample), rng)
+    decomposed = decompose(sample, task.sample)
+    return (
+        _without_count(task, list(decomposed))
+        if count is None
+        else _with_count(task, count, decomposed)
     )
-    clear = separate and not spare
-    return Partition(model, np.argsort(order)[labels], [found[j] for j in order], clear, blocks)

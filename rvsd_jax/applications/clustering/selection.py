@@ -1,95 +1,90 @@
-"""The default clustering: polish every candidate partition, and keep the best."""
+"""Of the starts from decompositions and graphs, polish the likely ones and keep the best."""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from rvsd_jax.applications.clustering import candidates, flats
-from rvsd_jax.core.result import Decomposition
-
-_SAMPLE = 700
-_FINAL_SAMPLE = 20_000
-_DECISIVE_CUT = 2e-3
-_CLEAN_CUT = 0.02
-# The cut finds subspaces; the likelihood, which would rather split a dense cluster, breaks ties.
-_LIKELIHOOD_WEIGHT = 2.5
+from rvsd_jax.applications.clustering import constants, flats, graphs
+from rvsd_jax.applications.clustering.decomposed import Decomposed
+from rvsd_jax.applications.clustering.graphs import Sample
 
 
-def _sample(x: np.ndarray, size: int, rng: np.random.Generator) -> np.ndarray:
-    return x if len(x) <= size else x[np.sort(rng.choice(len(x), size, replace=False))]
+class Choice(NamedTuple):
+    start: str
+    fit: flats.Fit
+    width: int
+    """The number of principal axes that the fit sees."""
 
 
-def _distinct(partitions: list[np.ndarray], count: int) -> list[np.ndarray]:
-    """Drop each partition that nearly repeats an earlier one."""
-    kept: list[np.ndarray] = []
-    for labels in partitions:
-        tables = (
-            np.bincount(labels * count + x, minlength=count**2).reshape(count, -1) for x in kept
+def _leading(sample: Sample, count: int, rank: int) -> np.ndarray:
+    """The points on their leading axes: enough for clusters that span this rank together."""
+    return (sample.centred.scores * sample.centred.values)[:, : max(constants.WIDTH * count, rank)]
+
+
+def from_labels(start: str, sample: Sample, labels: np.ndarray, rank: int) -> Choice:
+    """The polish of a partition that has no rival."""
+    y = _leading(sample, labels.max() + 1, rank)
+    return Choice(start, list(flats.polish(y, labels))[-1], y.shape[1])
+
+
+def _canonical(labels: np.ndarray) -> bytes:
+    """The same for two numberings of one partition."""
+    return np.unique(labels, return_index=True)[1][labels].tobytes()
+
+
+def _enough_axes(sample: Sample, count: int, labels: np.ndarray) -> np.ndarray:
+    """The fewest axes on which the mixture reproduces a partition about as well as on any.
+
+    Weak axes hold ties and correlated errors, by which the likelihood would rather cluster.
+    """
+    widths = np.unique(
+        np.maximum(
+            np.append(sample.ranks(count)[0], sample.ranks(count)[1::2]), constants.WIDTH * count
         )
-        if all(min(t.max(axis=0).sum(), t.max(axis=1).sum()) < 0.98 * len(labels) for t in tables):
-            kept.append(labels)
-    return kept
-
-
-def _algebraic(
-    x: np.ndarray, count: int | None, affine: bool | None, solve: candidates.Solve
-) -> tuple[list[candidates.View], list[tuple[np.ndarray, Decomposition | None]], bool]:
-    """The clear views, the partitions that decompose them, and whether the last is decisive."""
-    centred = x - x.mean(axis=0)
-    lifted = np.column_stack([centred, np.full(len(x), np.sqrt(np.mean(centred**2) * x.shape[1]))])
-    views, found = [], []
-    for points in {None: (x, lifted), False: (x,), True: (lifted,)}[affine]:
-        for pair, labels, blocks in candidates.algebraic_partitions(points, solve):
-            views += pair[-1:] if len(pair) == 1 or pair[-1].gap > 1 else []
-            if labels is not None and labels.max() > 0 and count in (None, labels.max() + 1):
-                cut = candidates.cuts(pair, [labels], labels.max() + 1)[0]
-                if count is not None and cut < _DECISIVE_CUT:
-                    return pair, [(labels, blocks)], True
-                found.append((cut, pair, labels, blocks))
-    if count is None and found:
-        # A low degree may separate only some of the subspaces, so take the finest clean split.
-        cut, pair, labels, blocks = min(
-            found, key=lambda x: (-x[2].max() * (x[0] < _CLEAN_CUT), x[0])
-        )
-        if cut < 1e-10:
-            return pair, [(labels, blocks)], True
-        finer = candidates.likely_count(views) > labels.max() + 1
-        return views, [] if finer else [(labels, blocks)], False
-    return views, [each[2:] for each in found], False
-
-
-def best_model(
-    points: np.ndarray,
-    count: int | None,
-    affine: bool | None,
-    solve: candidates.Solve,
-    rng: np.random.Generator,
-) -> tuple[flats.Flats, float, Decomposition | None]:
-    """The model that labels the points, its cut, and the decomposition if it started from one."""
-    x = _sample(points, min(max(_SAMPLE, 70 * (count or 0)), 3000), rng)
-    views, decomposed, decisive = (
-        ([], [], False) if count == 1 else _algebraic(x, count, affine, solve)
     )
-    partitions = [labels for labels, _ in decomposed]
-    if count is None:
-        count = int(partitions[0].max()) + 1 if partitions else candidates.likely_count(views)
-    clear = [view.columns.shape[1] for view in views if view.gap > 1]
-    if count == 1:
-        partitions = [np.zeros(len(x), int)]
-    elif not decisive:
-        views += [*candidates.ranked_views(x, count), *candidates.crowded_views(x, count)]
-        partitions += [p for view in views for p in candidates.spectral_partitions(view, count)]
-        order = np.argsort(candidates.cuts(views, partitions, count), kind="stable")
-        partitions = _distinct([partitions[k] for k in order], count)
+    projections = [_leading(sample, count, width) for width in widths]
+    errors = np.array(
+        [1 + np.sum(flats.fit(y, labels).held_out.argmax(axis=1) != labels) for y in projections]
+    )
+    return projections[np.argmax(errors**2 < constants.CLEAR * errors.min() ** 2)]
 
-    per_cluster = 4 if x.shape[1] < 8 * 16 * count else 12
-    width = max(per_cluster * count, min(clear, default=0) + 1)
-    projection = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)[2][:width].T
-    fits = [flats.fit(x, projection, labels, count) for labels in partitions]
-    cuts = candidates.cuts(views, [labels for _, labels, _ in fits], count)
-    best = int(np.argmin(np.log(cuts) - _LIKELIHOOD_WEIGHT * np.array([fit[2] for fit in fits])))
-    model = fits[best][0]
-    if len(points) > len(x):
-        x = _sample(points, _FINAL_SAMPLE, rng)
-        projection = np.linalg.svd(x - x.mean(axis=0), full_matrices=False)[2][:width].T
-        model = flats.fit(x, projection, model.predict(x), count)[0]
-    blocks = next((blocks for labels, blocks in decomposed if labels is partitions[best]), None)
-    return model, float(cuts[best]) if count > 1 else 0.0, blocks
+
+def graph_starts(
+    views: list[graphs.View], count: int, rng: np.random.Generator
+) -> list[tuple[str, np.ndarray]]:
+    """The spectral clustering of each graph, with the name of its kind."""
+    named = (pair for view in views for pair in graphs.to_cut(view))
+    return [(name, graphs.assign(graphs.embedding(graph, count, rng)[1])) for name, graph in named]
+
+
+def choose(sample: Sample, count: int, found: list[Decomposed], rng: np.random.Generator) -> Choice:
+    """The best partition into ``count`` clusters, given the decompositions ``found``.
+
+    Cuts alone would accept a boundary that is slightly off, and the likelihood alone would rather
+    split a dense or a bright cluster than keep two apart. The score holds both.
+    """
+    views = graphs.views(sample, count)
+    starts = {_canonical(each.labels): ("decomposition", each.labels) for each in found}
+    for name, labels in graph_starts(views, count, rng):
+        starts.setdefault(_canonical(labels), (name, labels))
+    names, partitions = zip(*starts.values(), strict=True)
+    order = np.argsort(graphs.cut_scores(views, list(partitions), count), kind="stable")
+    finalists, y = order[: constants.FINALISTS], _enough_axes(sample, count, partitions[order[0]])
+    steps = [
+        Choice(names[k], fit, y.shape[1])
+        for k in finalists
+        for fit in flats.polish(y, partitions[k])
+    ]
+    cuts = graphs.cut_scores(views, [step.fit.labels for step in steps], count)
+    likelihoods = np.array([step.fit.log_likelihood for step in steps]) / y.shape[1]
+    return steps[np.argmin(cuts - constants.LIKELIHOOD_WEIGHT * likelihoods)]
+
+
+def likely_counts(sample: Sample, rng: np.random.Generator) -> list[int]:
+    """The counts at the widest gap of each graph's Laplacian, from the widest of these down."""
+    ratios: dict[int, float] = {}
+    for view in graphs.views(sample, 2):
+        for _, graph in graphs.to_cut(view):
+            count, ratio = graphs.eigengap(graph, rng)
+            ratios[count] = max(ratios.get(count, 0), ratio)
+    return sorted(ratios, key=lambda count: -ratios[count])[: constants.FINALISTS]

@@ -10,16 +10,16 @@ LINKS = 4
 """The neighbours of a point in the sparse graphs that are cut."""
 NEIGHBOURS = 10
 """The neighbours of a point that should be in its own cluster."""
-FINALISTS = 8
-"""How many starts are polished."""
+FINALISTS = 30
+"""How many starts are polished, times the square root of the number of clusters."""
 STEPS = 6
 """The most steps of a polish."""
 FREEDOM = 4
 """The degrees of freedom of each cluster's Student's t distribution."""
-NEIGHBOUR_WEIGHT = 15.0
-"""In a partition's score, the weight of the share of neighbours that it separates."""
-LIKELIHOOD_WEIGHT = 3.0
-"""In that score, the weight of the log-likelihood for each point and dimension."""
+NEIGHBOUR_WEIGHT = 20.0
+"""In a partition's score, the weight of the neighbours that it separates, and of its overlap."""
+LIKELIHOOD_WEIGHT = 0.6
+"""In that score, the weight of the mean log-likelihood over the root of the dimension."""
 
 CLEAR = 5.0
 """One length stands clear of another at this ratio, and is distinct from it at the square root."""

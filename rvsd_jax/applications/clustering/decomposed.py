@@ -70,15 +70,15 @@ def _blocks_of_points(found: Decomposition, lower: np.ndarray) -> np.ndarray:
     return np.unique(np.where(clusters, shares, -1).argmax(axis=1), return_inverse=True)[1]
 
 
-def _has_blocks(upper: np.ndarray, count: int | None, rng: np.random.Generator) -> bool:
+def _visible_blocks(upper: np.ndarray, count: int | None, rng: np.random.Generator) -> int:
     """Whitened powers from two blocks are orthogonal. Ruling that out spares a long search."""
     rows = unit_rows(upper[rng.permutation(len(upper))[: _landmarks()]]).astype(np.float32)
-    return graphs.eigengap(graphs.squared_cosines(rows), rng, count)[1] > constants.CLEAR
+    count, ratio = graphs.eigengap(graphs.squared_cosines(rows), rng, count)
+    return count if ratio > constants.CLEAR**2 else 1
 
 
-def _by_degree(
-    whitened: np.ndarray, count: int | None, solve: Solve, rng: np.random.Generator
-) -> Iterator[Decomposed]:
+def _problems(whitened: np.ndarray, rng: np.random.Generator) -> Iterator[tuple[np.ndarray, ...]]:
+    """For each degree where U is not everything: the points, and their coordinates in U and V."""
     x, rank = unit_rows(whitened), whitened.shape[1]
     if not 1 < rank <= min(constants.LARGEST_ALGEBRA, constants.CORE * len(x)):
         return
@@ -86,21 +86,21 @@ def _by_degree(
     for degree in range(2, constants.MOST_DEGREE + 1):
         if (upper := _whitened_powers(x, degree, rng)) is None:
             return
-        dim_u, dim_v = upper.shape[1], lower.shape[1]
-        possible = (count or 1) <= dim_v <= dim_u < min(monomials(rank, degree), rank * dim_v)
-        if possible and _has_blocks(upper, count, rng):
-            found = solve(whitened_derivatives(x, upper, lower))
-            yield Decomposed(found, _blocks_of_points(found, lower), rank)
+        if lower.shape[1] <= upper.shape[1] < min(monomials(rank, degree), rank * lower.shape[1]):
+            yield x, upper, lower
         lower = upper
 
 
 def decompositions(
     sample: Sample, count: int | None, affine: bool | None, solve: Solve, rng: np.random.Generator
 ) -> Iterator[Decomposed]:
-    """By rising degree, for linear subspaces and then for affine ones."""
-    if not affine:
-        rank = _rank(sample.linear.values, sample.size, 0)
-        yield from _by_degree(sample.linear.scores[:, :rank], count, solve, rng)
-    if affine is not False:
-        rank = _rank(sample.centred.values, sample.size, 0)
-        yield from _by_degree(sample.lifted(rank), count, solve, rng)
+    """By rising degree, as linear subspaces and then as affine ones, where new blocks may show."""
+    linear = sample.linear.scores[:, : _rank(sample.linear.values, sample.size, 0)]
+    lifted = sample.lifted(_rank(sample.centred.values, sample.size, 0))
+    finest = 1
+    for whitened in {None: (linear, lifted), False: (linear,), True: (lifted,)}[affine]:
+        for x, upper, lower in _problems(whitened, rng):
+            if finest < _visible_blocks(upper, count, rng) <= lower.shape[1]:
+                found = solve(whitened_derivatives(x, upper, lower))
+                yield (each := Decomposed(found, _blocks_of_points(found, lower), x.shape[1]))
+                finest = max(finest, each.num_clusters)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import gammaln, logsumexp
+from scipy.special import gammaln, logsumexp, softmax
 
 from rvsd_jax.applications.clustering import constants
 from rvsd_jax.discovery.thresholds import ROUNDING
@@ -100,10 +100,10 @@ class Fit(NamedTuple):
     @property
     def overlap(self) -> np.ndarray:
         """For each cluster, the expected share of its points that belong to another."""
-        shares = np.exp(self.held_out - logsumexp(self.held_out, axis=1, keepdims=True))
+        shares = softmax(self.held_out, axis=1)
         own, count = shares[np.arange(len(shares)), self.labels], len(self.parts)
         sizes = np.maximum(np.bincount(self.labels, minlength=count), 1)
-        return 1 - np.bincount(self.labels, own, count) / sizes
+        return np.maximum(1 - np.bincount(self.labels, own, count) / sizes, 0)
 
 
 def fit(y: np.ndarray, labels: np.ndarray, freedom: float | None = None) -> Fit:
@@ -128,11 +128,17 @@ def fit(y: np.ndarray, labels: np.ndarray, freedom: float | None = None) -> Fit:
     return Fit(parts, float(floor[0]), np.argmax(seen + weights, axis=1), held_out + weights)
 
 
-def polish(y: np.ndarray, labels: np.ndarray) -> Iterator[Fit]:
-    """The steps of classification EM, until it settles or a cluster would be left empty."""
+def fingerprint(labels: np.ndarray) -> bytes:
+    """The same for two numberings of one partition."""
+    return np.unique(labels, return_index=True)[1][labels].tobytes()
+
+
+def polish(y: np.ndarray, labels: np.ndarray, seen: set[bytes]) -> Iterator[Fit]:
+    """The steps of classification EM, until one would leave a cluster empty or is in ``seen``."""
+    count = labels.max() + 1
     for _ in range(constants.STEPS):
-        yield (found := fit(y, labels))
-        moved = found.held_out.argmax(axis=1)
-        if np.array_equal(moved, labels) or len(np.unique(moved)) < len(found.parts):
+        if len(np.unique(labels)) < count or (key := fingerprint(labels)) in seen:
             return
-        labels = moved
+        seen.add(key)
+        yield (found := fit(y, labels))
+        labels = found.held_out.argmax(axis=1)

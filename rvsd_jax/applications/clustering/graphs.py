@@ -192,4 +192,5 @@ def cut_scores(seen: list[View], partitions: list[np.ndarray], count: int) -> np
 
     cosines = [normalised_cut(squared_cosines(view.rows)) for view in seen if view.rows is not None]
     neighbours = np.min([normalised_cut(view.neighbours) for view in seen], axis=0)
-    return np.log(np.min(cosines, axis=0) + _RESOLUTION) + constants.NEIGHBOUR_WEIGHT * neighbours
+    least = np.min(cosines, axis=0).astype(float)
+    return np.log(least + _RESOLUTION) + constants.NEIGHBOUR_WEIGHT * neighbours

@@ -1,5 +1,6 @@
 """Of the starts from decompositions and graphs, polish the likely ones and keep the best."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +25,7 @@ def _leading(sample: Sample, count: int, rank: int) -> np.ndarray:
 def from_labels(start: str, sample: Sample, labels: np.ndarray, rank: int) -> Choice:
     """The polish of a partition that has no rival."""
     y = _leading(sample, labels.max() + 1, rank)
-    return Choice(start, list(flats.polish(y, labels))[-1], y.shape[1])
-
-
-def _canonical(labels: np.ndarray) -> bytes:
-    """The same for two numberings of one partition."""
-    return np.unique(labels, return_index=True)[1][labels].tobytes()
+    return Choice(start, list(flats.polish(y, labels, set()))[-1], y.shape[1])
 
 
 def _enough_axes(sample: Sample, count: int, labels: np.ndarray) -> np.ndarray:
@@ -64,27 +60,31 @@ def choose(sample: Sample, count: int, found: list[Decomposed], rng: np.random.G
     split a dense or a bright cluster than keep two apart. The score holds both.
     """
     views = graphs.views(sample, count)
-    starts = {_canonical(each.labels): ("decomposition", each.labels) for each in found}
+    starts = {flats.fingerprint(each.labels): ("decomposition", each.labels) for each in found}
     for name, labels in graph_starts(views, count, rng):
-        starts.setdefault(_canonical(labels), (name, labels))
+        starts.setdefault(flats.fingerprint(labels), (name, labels))
     names, partitions = zip(*starts.values(), strict=True)
     order = np.argsort(graphs.cut_scores(views, list(partitions), count), kind="stable")
-    finalists, y = order[: constants.FINALISTS], _enough_axes(sample, count, partitions[order[0]])
+    y = _enough_axes(sample, count, partitions[order[0]])
+    seen: set[bytes] = set()
     steps = [
         Choice(names[k], fit, y.shape[1])
-        for k in finalists
-        for fit in flats.polish(y, partitions[k])
+        for k in order[: math.ceil(constants.FINALISTS / math.sqrt(count))]
+        for fit in flats.polish(y, partitions[k], seen)
     ]
-    cuts = graphs.cut_scores(views, [step.fit.labels for step in steps], count)
-    likelihoods = np.array([step.fit.log_likelihood for step in steps]) / y.shape[1]
-    return steps[np.argmin(cuts - constants.LIKELIHOOD_WEIGHT * likelihoods)]
+    scores = graphs.cut_scores(views, [step.fit.labels for step in steps], count)
+    for k, (_, fit, width) in enumerate(steps):
+        scores[k] += constants.NEIGHBOUR_WEIGHT * np.mean(fit.overlap[fit.labels])
+        scores[k] -= constants.LIKELIHOOD_WEIGHT * fit.log_likelihood / math.sqrt(width)
+    return steps[np.argmin(scores)]
 
 
 def likely_counts(sample: Sample, rng: np.random.Generator) -> list[int]:
-    """The counts at the widest gap of each graph's Laplacian, from the widest of these down."""
+    """The count at the widest gap in any graph's Laplacian, then those at other distinct gaps."""
     ratios: dict[int, float] = {}
     for view in graphs.views(sample, 2):
         for _, graph in graphs.to_cut(view):
             count, ratio = graphs.eigengap(graph, rng)
             ratios[count] = max(ratios.get(count, 0), ratio)
-    return sorted(ratios, key=lambda count: -ratios[count])[: constants.FINALISTS]
+    counts = sorted(ratios, key=lambda count: -ratios[count])
+    return [k for k in counts if k == counts[0] or ratios[k] ** 2 > constants.CLEAR]

@@ -7,7 +7,7 @@ import numpy as np
 from rvsd_jax.applications.clustering import constants
 from rvsd_jax.applications.clustering.graphs import unit_rows
 from rvsd_jax.discovery.thresholds import ROUNDING
-from rvsd_jax.lowrank.rank import effective_rank, widest_gap
+from rvsd_jax.lowrank.rank import widest_gap
 
 
 class Subspace(NamedTuple):
@@ -87,7 +87,7 @@ def _dimension(factor: np.ndarray, values: np.ndarray, rounding: float) -> int:
         dim, ratio = widest_gap(np.linalg.svd(columns, compute_uv=False)[: len(values)], ROUNDING)
         if ratio > constants.CLEAR and dim in clear:
             return int(dim)
-    return int(effective_rank(values))
+    return int(widest_gap(values)[0])
 
 
 def fit(

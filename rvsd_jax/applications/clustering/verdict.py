@@ -97,6 +97,8 @@ def has_spare_cluster(found: list[Subspace], guests: list[Hosted]) -> bool:
     a copy is spare: a small or weak cluster is then one more rough part, with its uncertainty.
     """
     spare = {j for j, each in enumerate(found) if not each.determined}
-    spare |= {each.guest for each in guests if each.gain < constants.LEAST_GAIN}
+    for each in guests:  # Beside a faint host, the likelihood itself must prefer to do without.
+        if each.gain < constants.LEAST_GAIN * (found[each.host].contrast > constants.CLEAR):
+            spare.add(each.guest)
     flat = all(_can_host(each) for j, each in enumerate(found) if j not in spare)
     return (flat and bool(spare)) or any(each.copy for each in guests)

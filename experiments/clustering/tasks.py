@@ -103,6 +103,10 @@ SYNTHETIC = {
         "few points": ((4,) * 10, 100, 12, 0.1),
         "hyperplanes": ((3,) * 3, 4, 100, 0.01),
         "lines": ((1,) * 4, 3, 50, 0.02),
+        "noisy planes": ((2,) * 4, 4, 40, 0.1),
+        "noisy and dependent": ((3,) * 5, 8, 50, 0.3),
+        "noisy lines": ((1,) * 3, 3, 60, 0.2),
+        "noisy pair": ((3, 3), 5, 80, 0.2),
     },
     HELD_OUT[3]: {
         "many": ((3,) * 20, 15, 30, 0.05),

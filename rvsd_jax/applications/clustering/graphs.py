@@ -60,6 +60,11 @@ class Sample(NamedTuple):
     def size(self) -> int:
         return len(self.centred.scores)
 
+    @property
+    def surrounds_origin(self) -> bool:
+        """Whether the mean is nearer to 0 than to a typical point."""
+        return bool(np.sum(self.origin**2) * self.size < np.sum(self.centred.values**2))
+
     def ranks(self, count: int) -> np.ndarray:
         """Ranks to try: that of the widest gap, then from the count upwards by factors of √2."""
         top = min(len(self.centred.values), int(constants.CORE * self.size))
@@ -79,6 +84,8 @@ class View(NamedTuple):
     """Of length 1. None if nearness is Euclidean distance, and there are no cosines."""
     links: Graph
     neighbours: Graph
+    linear: bool
+    """Whether a point counts the same as its multiples."""
 
 
 def squared_cosines(rows: np.ndarray) -> np.ndarray:
@@ -88,7 +95,7 @@ def squared_cosines(rows: np.ndarray) -> np.ndarray:
     return np.square(cosines, out=cosines)
 
 
-def _view(coordinates: np.ndarray, *, euclidean: bool = False) -> View:
+def _view(coordinates: np.ndarray, *, linear: bool = False, euclidean: bool = False) -> View:
     size, rows = len(coordinates), None
     if euclidean:
         lengths = np.sum(coordinates**2, axis=1)
@@ -113,7 +120,7 @@ def _view(coordinates: np.ndarray, *, euclidean: bool = False) -> View:
         )
         return (half + half.T).astype(np.float32)
 
-    return View(rows, graph(constants.LINKS), graph(constants.NEIGHBOURS))
+    return View(rows, graph(constants.LINKS), graph(constants.NEIGHBOURS), linear)
 
 
 def views(sample: Sample, count: int) -> list[View]:
@@ -121,11 +128,13 @@ def views(sample: Sample, count: int) -> list[View]:
     (_, centred, linear), ranks = sample, sample.ranks(count)
     found = [
         _view(centred.scores * centred.values, euclidean=True),
-        _view(linear.scores * linear.values),
+        _view(linear.scores * linear.values, linear=True),
     ]
     found += [_view(sample.lifted(rank)) for rank in np.unique(ranks)]
     for ridge in np.unique(linear.values[np.minimum(ranks[1::2], len(linear.values)) - 1]):
-        found.append(_view(linear.scores * (linear.values / np.hypot(linear.values, ridge))))
+        found.append(
+            _view(linear.scores * (linear.values / np.hypot(linear.values, ridge)), linear=True)
+        )
     return found
 
 
@@ -174,11 +183,10 @@ def assign(vectors: np.ndarray) -> np.ndarray:
     return labels
 
 
-def cut_scores(seen: list[View], partitions: list[np.ndarray], count: int) -> np.ndarray:
-    """How badly each partition cuts the graphs. It need only be clean in one view.
+def cuts(seen: list[View], partitions: list[np.ndarray], count: int) -> np.ndarray:
+    """For each partition, its normalised cut of the cosines and of the neighbours.
 
-    Cosines part flat clusters however thin the evidence, so their cut counts on a log scale.
-    Neighbours part curved or crossing ones.
+    A partition need only be clean in one view, so each is the least over the views.
     """
     columns = np.stack(partitions, axis=1) + count * np.arange(len(partitions))
     members = np.zeros((len(columns), count * len(partitions)), np.float32)
@@ -191,6 +199,5 @@ def cut_scores(seen: list[View], partitions: list[np.ndarray], count: int) -> np
         return np.maximum(1 - shares.reshape(-1, count).mean(axis=1), 0)
 
     cosines = [normalised_cut(squared_cosines(view.rows)) for view in seen if view.rows is not None]
-    neighbours = np.min([normalised_cut(view.neighbours) for view in seen], axis=0)
-    least = np.min(cosines, axis=0).astype(float)
-    return np.log(least + _RESOLUTION) + constants.NEIGHBOUR_WEIGHT * neighbours
+    neighbours = [normalised_cut(view.neighbours) for view in seen]
+    return np.column_stack([np.min(cosines, axis=0) + _RESOLUTION, np.min(neighbours, axis=0)])

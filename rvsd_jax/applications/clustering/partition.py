@@ -121,7 +121,8 @@ def _with_count(task: Task, count: int, decomposed: Iterable[Decomposed]) -> Par
             choice = selection.from_labels("decomposition", task.sample, each.labels, each.rank)
             if (found := _judged(task, choice, last)).evident:
                 return found
-    choice = selection.choose(task.sample, count, starts, task.rng)
+    given = [("decomposition", each.labels) for each in starts]
+    choice = selection.choose(task.sample, count, task.affine, given, task.rng)
     return _judged(task, choice, starts[0].decomposition if starts else last)
 
 

@@ -6,8 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from rvsd_jax.applications.clustering import constants, flats, graphs
-from rvsd_jax.applications.clustering.decomposed import Decomposed
 from rvsd_jax.applications.clustering.graphs import Sample
+
+Start = tuple[str, np.ndarray]
+"""The name of a kind of start, and a partition."""
 
 
 class Choice(NamedTuple):
@@ -45,38 +47,65 @@ def _enough_axes(sample: Sample, count: int, labels: np.ndarray) -> np.ndarray:
     return projections[np.argmax(errors**2 < constants.CLEAR * errors.min() ** 2)]
 
 
-def graph_starts(
-    views: list[graphs.View], count: int, rng: np.random.Generator
-) -> list[tuple[str, np.ndarray]]:
-    """The spectral clustering of each graph, with the name of its kind."""
-    named = (pair for view in views for pair in graphs.to_cut(view))
+def graph_starts(view: graphs.View, count: int, rng: np.random.Generator) -> list[Start]:
+    """The spectral clustering of each of a view's graphs."""
+    named = graphs.to_cut(view)
     return [(name, graphs.assign(graphs.embedding(graph, count, rng)[1])) for name, graph in named]
 
 
-def choose(sample: Sample, count: int, found: list[Decomposed], rng: np.random.Generator) -> Choice:
-    """The best partition into ``count`` clusters, given the decompositions ``found``.
+def _cut_scores(views: list[graphs.View], partitions: list[np.ndarray], count: int) -> np.ndarray:
+    """Cosines part flat clusters, whose cut can be tiny; neighbours, curved or crossing ones."""
+    cosines, neighbours = graphs.cuts(views, partitions, count).T.astype(float)
+    return np.log(cosines) + constants.NEIGHBOUR_WEIGHT * neighbours
+
+
+def _finalists(views: list[graphs.View], starts: list[Start], count: int) -> list[Start]:
+    """The distinct starts that cut these views least, from the best."""
+    distinct = list({flats.fingerprint(start[1]): start for start in reversed(starts)}.values())
+    order = np.argsort(_cut_scores(views, [labels for _, labels in distinct], count))
+    return [distinct[k] for k in order[: math.ceil(constants.FINALISTS / math.sqrt(count))]]
+
+
+def _best_step(views: list[graphs.View], starts: list[Start], y: np.ndarray, count: int) -> Choice:
+    """Of every step of every start's polish, the one with the lowest score.
 
     Cuts alone would accept a boundary that is slightly off, and the likelihood alone would rather
     split a dense or a bright cluster than keep two apart. The score holds both.
     """
-    views = graphs.views(sample, count)
-    starts = {flats.fingerprint(each.labels): ("decomposition", each.labels) for each in found}
-    for name, labels in graph_starts(views, count, rng):
-        starts.setdefault(flats.fingerprint(labels), (name, labels))
-    names, partitions = zip(*starts.values(), strict=True)
-    order = np.argsort(graphs.cut_scores(views, list(partitions), count), kind="stable")
-    y = _enough_axes(sample, count, partitions[order[0]])
     seen: set[bytes] = set()
     steps = [
-        Choice(names[k], fit, y.shape[1])
-        for k in order[: math.ceil(constants.FINALISTS / math.sqrt(count))]
-        for fit in flats.polish(y, partitions[k], seen)
+        Choice(name, fit, y.shape[1])
+        for name, labels in starts
+        for fit in flats.polish(y, labels, seen)
     ]
-    scores = graphs.cut_scores(views, [step.fit.labels for step in steps], count)
+    scores = _cut_scores(views, [step.fit.labels for step in steps], count)
     for k, (_, fit, width) in enumerate(steps):
         scores[k] += constants.NEIGHBOUR_WEIGHT * np.mean(fit.overlap[fit.labels])
         scores[k] -= constants.LIKELIHOOD_WEIGHT * fit.log_likelihood / math.sqrt(width)
     return steps[np.argmin(scores)]
+
+
+def choose(
+    sample: Sample, count: int, affine: bool | None, given: list[Start], rng: np.random.Generator
+) -> Choice:
+    """The best partition into ``count`` clusters, from the ``given`` starts and from graphs.
+
+    Subspaces that cross at the origin overlap there, and an affine view would rather cut off their
+    ends. So for points around the origin the linear views choose too, and the likelier choice wins.
+    """
+    views = graphs.views(sample, count)
+    starts = [graph_starts(view, count, rng) for view in views]
+    everything = list(range(len(views)))
+    linear = [k for k in everything if views[k].linear]
+    y, choices = None, []
+    for numbers in (everything, linear)[: 1 + (sample.surrounds_origin and not affine)]:
+        chosen = [views[k] for k in numbers]
+        finalists = _finalists(
+            chosen, given + [start for k in numbers for start in starts[k]], count
+        )
+        y = _enough_axes(sample, count, finalists[0][1]) if y is None else y
+        choices.append(_best_step(chosen, finalists, y, count))
+    return max(choices, key=lambda choice: choice.fit.log_likelihood)
 
 
 def likely_counts(sample: Sample, rng: np.random.Generator) -> list[int]:

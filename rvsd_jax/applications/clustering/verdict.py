@@ -60,8 +60,13 @@ def _can_host(subspace: Subspace) -> bool:
 
 
 def hosted(x: np.ndarray, y: np.ndarray, labels: np.ndarray, found: list[Subspace]) -> list[Hosted]:
-    """For points ``x`` whose projection ``y`` the mixture sees."""
+    """For points ``x`` whose projection ``y`` the mixture sees.
+
+    Each half of a split subspace is fainter than the whole, so two faint clusters can be hosts too.
+    """
     hosts, guests = [j for j, each in enumerate(found) if _can_host(each)], []
+    if len(found) - len(hosts) == 2:
+        hosts = [j for j, each in enumerate(found) if each.contrast]
     for j, own in enumerate(found):
         if not (others := [i for i in hosts if i != j]):
             continue
@@ -100,5 +105,6 @@ def has_spare_cluster(found: list[Subspace], guests: list[Hosted]) -> bool:
     for each in guests:  # Beside a faint host, the likelihood itself must prefer to do without.
         if each.gain < constants.LEAST_GAIN * (found[each.host].contrast > constants.CLEAR):
             spare.add(each.guest)
-    flat = all(_can_host(each) for j, each in enumerate(found) if j not in spare)
+    involved = spare | {each.host for each in guests if each.guest in spare}
+    flat = all(_can_host(each) for j, each in enumerate(found) if j not in involved)
     return (flat and bool(spare)) or any(each.copy for each in guests)

@@ -27,10 +27,13 @@ from experiments.benchmark import (
     tensors,
 )
 from experiments.benchmark.timing import describe_machine
+from experiments.clustering import scores
 from rvsd_jax.text import require_known
 
 parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
-parser.add_argument("--data", type=Path, help="a folder with blocks/, faces/, motion/ and tensors/")
+parser.add_argument(
+    "--data", type=Path, help="a folder with blocks/, faces/, motion/, points/ and tensors/"
+)
 parser.add_argument(
     "--only", default="", help="in `interfaces`, the tasks whose name has this text"
 )
@@ -44,8 +47,9 @@ sections = {
     "blocks": partial(blocks.main, args.data),
     "sectors": partial(sectors.main, args.data),
     "lowrank": partial(lowrank.main, args.data),
-    "applications": partial(applications.main, args.data),
+    "applications": applications.main,
     "tensors": partial(tensors.main, args.data),
+    "clustering": partial(scores.main, args.data),
     "interfaces": partial(interfaces.main, args.only),
     "growth": growth.main,
     "commands": commands.startup,

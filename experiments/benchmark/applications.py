@@ -2,11 +2,9 @@
 
 import time
 from functools import partial
-from pathlib import Path
 
 import jax
 import numpy as np
-import scipy.io
 
 import rvsd_jax as rv
 from experiments.benchmark.baselines import sklearn_mixture
@@ -38,21 +36,12 @@ def time_clustering(name: str, tasks: list[tuple[np.ndarray, np.ndarray]]) -> No
     row(name, np.mean(errors), time.perf_counter() - start, memory[0])
 
 
-def main(data: Path | None) -> None:
+def main() -> None:
     header("Subspace clustering, first call included", "data", "% misclassified", "s", "MB")
     for each in (20_000, 200_000):
         x = rv.planted_subspaces(jax.random.key(0), (4,) * 5, 30, each).points
         x = np.asarray(x) + 0.01 * np.random.default_rng(0).normal(size=x.shape)
         time_clustering(f"{len(x):,} points, 5 × 4 in R³⁰", [(x, np.arange(len(x)) // each)])
-    if data:
-        motions = np.load(data / "motion" / "hopkins_half.npz")
-        names = [x.removesuffix(".points") for x in motions if x.endswith(".points")]
-        time_clustering(
-            "Hopkins155, 79 sequences",
-            [(motions[f"{x}.points"], motions[f"{x}.labels"]) for x in names],
-        )
-        faces = scipy.io.loadmat(data / "faces" / "yaleb10.mat")["obj"][0, 0]
-        time_clustering("Yale B, 10 people", [(faces["X"].T, faces["cids"])])
 
     comparison_header("The error is minus the mean log-likelihood")
     for case in (

@@ -49,6 +49,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         self.result_ = jax.tree.map(np.array, found)
         self.labels_, self.bases_ = self.result_.labels, self.result_.bases
         self.offsets_, self.n_clusters_ = self.result_.offsets, len(found.bases)
+        self.uncertainty_, self.overlap_ = self.result_.uncertainty, self.result_.overlap
         return self
 
     def predict(self, X: Any) -> np.ndarray:

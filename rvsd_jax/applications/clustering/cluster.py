@@ -17,6 +17,7 @@ from rvsd_jax.applications.clustering.flats import Flats
 from rvsd_jax.applications.clustering.graphs import Sample
 from rvsd_jax.applications.clustering.operators import check_dims, check_points
 from rvsd_jax.applications.clustering.partition import partition
+from rvsd_jax.applications.starts import Start, Started
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.options import Method, OwnMethod
@@ -45,7 +46,7 @@ CAUSES = {
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Clustering(Verdict):
+class Clustering(Verdict, Started):
     """Cluster j lies near ``offsets[j]`` plus the span of ``bases[j]``.
 
     Attributes:
@@ -54,8 +55,8 @@ class Clustering(Verdict):
         offsets: Shape (s, n). The point of each subspace nearest the origin; 0 for a linear one.
         status: An integer from :class:`Status`.
         model: The mixture that labels new points, after a plain call that polishes.
-        start: What the answer was polished from, static: "decomposition", a cut of a graph of
-            "neighbours" or of "cosines", or "one cluster".
+        start_code: ``start`` as a number: whether the answer was polished from the
+            "decomposition" or from a "spectral" clustering.
         decomposition: That of the points' :func:`clustering_operators`. It is None if the default
             tried none, because the spectra of the tensored points have no gap.
         uncertainty: Shape (s,). The expected error of each subspace given its points, as the root
@@ -69,7 +70,7 @@ class Clustering(Verdict):
     offsets: Array = field(repr=False)
     status: Array
     model: Flats | None = field(default=None, repr=False)
-    start: str = field(default="decomposition", metadata={"static": True})
+    start_code: Array | None = field(default=None, repr=False)
     decomposition: Decomposition | None = field(default=None, repr=False)
     uncertainty: Array | None = None
     overlap: Array | None = None
@@ -129,7 +130,7 @@ def _polished(
         offsets=put([scale * each.offset for each in found.subspaces]),
         status=put(Status.OK if found.distinct else Status.TOO_NOISY, np.int32),
         model=model._replace(origin=model.origin * scale, projection=model.projection / scale),
-        start=found.start,
+        start_code=put(found.start, np.int32),
         decomposition=found.decomposition,
         uncertainty=put([each.uncertainty for each in found.subspaces]),
         overlap=put(found.overlap),
@@ -148,7 +149,7 @@ def _algebraic(points: Any, recipe: Recipe, key: Array | None) -> Clustering:
         shift = as_inexact(origin, "points")
         shifts = [shift - matmul(basis, matmul(shift, basis)) for basis in found.bases]
         found = found._replace(offsets=found.offsets + jnp.stack(shifts))
-    return Clustering(**found._asdict())
+    return Clustering(**found._asdict(), start_code=jax.device_put(np.int32(Start.DECOMPOSITION)))
 
 
 @entry_point
@@ -186,7 +187,11 @@ def cluster_subspaces(
 
     Returns:
         A :class:`Clustering`. For points of shape (N, n), ``labels`` has shape (N,), ``bases[j]``
-        has (n, dims[j]) and ``offsets`` has (num_clusters, n).
+        has (n, dims[j]), ``offsets`` has (num_clusters, n) and ``uncertainty`` (num_clusters,).
+
+    Raises:
+        ValueError: A shape or an option is wrong.
+        DecompositionError: The clusters are not distinct, or no count was given and none shows.
 
     >>> t = np.arange(1.0, 21.0)[:, None]
     >>> labels = cluster_subspaces(np.vstack([t * [1, 0, 1], t * [0, 1, 1]]), 2).labels

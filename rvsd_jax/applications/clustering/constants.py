@@ -1,7 +1,7 @@
 """Every adjustable number of subspace clustering.
 
-``python -m experiments.clustering`` chooses the first group by cross-validation, and shows how
-the refusals depend on the second. The third only bounds the cost.
+``python -m experiments.clustering tuning`` cross-validates the first group, and ``verdicts`` tests
+the second. The third only bounds the cost.
 """
 
 WIDTH = 4

@@ -6,7 +6,7 @@ rank is seldom clear in measured data, and curved clusters are best not whitened
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -17,7 +17,7 @@ from rvsd_jax.discovery.thresholds import ROUNDING
 from rvsd_jax.lowrank.rank import leading_gap, widest_gap
 from rvsd_jax.solvers.graph_spectrum import leading_eigenpairs
 
-Graph = np.ndarray | scipy.sparse.csr_array
+Graph: TypeAlias = np.ndarray | scipy.sparse.csr_array
 
 _RESOLUTION = float(np.finfo(np.float32).eps)
 """Graphs are held in single precision."""
@@ -138,11 +138,11 @@ def views(sample: Sample, count: int) -> list[View]:
     return found
 
 
-def to_cut(view: View) -> Iterator[tuple[str, Graph]]:
-    """A view's graphs for spectral clustering, with the name of each as a start."""
-    yield "neighbours", view.links
+def to_cut(view: View) -> Iterator[Graph]:
+    """A view's graphs for spectral clustering."""
+    yield view.links
     if view.rows is not None:
-        yield "cosines", np.square(squared_cosines(view.rows))
+        yield np.square(squared_cosines(view.rows))
 
 
 def embedding(graph: Graph, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:

@@ -9,6 +9,7 @@ from rvsd_jax.applications.clustering import constants, flats, selection, subspa
 from rvsd_jax.applications.clustering.decomposed import Decomposed
 from rvsd_jax.applications.clustering.graphs import Sample
 from rvsd_jax.applications.clustering.subspaces import Subspace
+from rvsd_jax.applications.starts import Start
 from rvsd_jax.core.result import Decomposition
 
 
@@ -23,7 +24,7 @@ class Task(NamedTuple):
 class Partition(NamedTuple):
     """Clusters in the order of ``dims``, or else of rising dimension."""
 
-    start: str
+    start: Start
     decomposition: Decomposition | None
     model: flats.Flats
     labels: np.ndarray
@@ -68,35 +69,39 @@ def _label_all(task: Task, choice: selection.Choice) -> tuple[flats.Flats, np.nd
     return model, model.predict(points)
 
 
+def _distinct(
+    task: Task, model: flats.Flats, groups: list[np.ndarray], found: list[Subspace]
+) -> tuple[bool, list[Subspace]]:
+    """The verdict, and the subspaces once any that only share their columns are read again."""
+    if len(groups) == 1 or not all(map(len, groups)):
+        return len(groups) == 1, found
+    shown = [group[:: -(-len(group) // constants.SAMPLE)] for group in groups]
+    x, labels = np.vstack(shown), np.repeat(range(len(shown)), list(map(len, shown)))
+    y = (x - model.origin) @ model.projection
+    guests = verdict.hosted(x, y, labels, found)
+    shared = verdict.within_one_span(found, guests, len(task.sample.centred.values))
+    if shared and task.dims is None:
+        found = [
+            subspaces.fit(groups[j], task.affine, span=each.dim) if j in shared else each
+            for j, each in enumerate(found)
+        ]
+        guests = verdict.hosted(x, y, labels, found)
+    return not (verdict.has_spare_cluster(found, guests) or verdict.is_one_blob(y, labels)), found
+
+
 def _judged(task: Task, choice: selection.Choice, decomposition: Decomposition | None) -> Partition:
     model, labels = _label_all(task, choice)
     groups = [task.points[labels == j] for j in range(len(model.parts))]
     groups = [group[~subspaces.strays(group, task.affine)] for group in groups]
     found = [subspaces.fit(group, task.affine) for group in groups]
-    dims: list[int | None] = [None] * len(found)
-    if task.dims is not None:
-        for j, dim in zip(np.argsort([x.dim for x in found]), sorted(task.dims), strict=True):
-            dims[j], found[j] = dim, subspaces.fit(groups[j], task.affine, dim)
-
-    distinct = all(map(len, groups))
-    if distinct and len(groups) > 1:
-        shown = [group[:: -(-len(group) // constants.SAMPLE)] for group in groups]
-        x, numbers = np.vstack(shown), np.repeat(range(len(shown)), list(map(len, shown)))
-        y = (x - model.origin) @ model.projection
-        guests = verdict.hosted(x, y, numbers, found)
-        if task.dims is None and (
-            shared := verdict.within_one_span(found, guests, len(task.sample.centred.values))
-        ):
-            for j in shared:
-                found[j] = subspaces.fit(groups[j], task.affine, span=found[j].dim)
-            guests = verdict.hosted(x, y, numbers, found)
-        distinct = not (verdict.has_spare_cluster(found, guests) or verdict.is_one_blob(y, numbers))
-
-    order = np.argsort(
-        [x.dim if dim is None else dim for x, dim in zip(found, dims, strict=True)], kind="stable"
-    )
+    order = np.argsort([each.dim for each in found], kind="stable")
     if task.dims is not None:
         order = order[np.argsort(np.argsort(task.dims, kind="stable"))]
+        for j, dim in zip(order, task.dims, strict=True):
+            found[j] = subspaces.fit(groups[j], task.affine, dim)
+    distinct, found = _distinct(task, model, groups, found)
+    if task.dims is None:
+        order = np.argsort([each.dim for each in found], kind="stable")
     return Partition(
         choice.start,
         decomposition,
@@ -112,16 +117,16 @@ def _with_count(task: Task, count: int, decomposed: Iterable[Decomposed]) -> Par
     """A decomposition into evident subspaces stands. Failing that, graphs give it rivals."""
     if count == 1:
         labels = np.zeros(task.sample.size, int)
-        return _judged(task, selection.from_labels("one cluster", task.sample, labels, 0), None)
+        return _judged(task, selection.from_labels(Start.SPECTRAL, task.sample, labels, 0), None)
     starts, last = [], None
     for each in decomposed:
         last = each.decomposition
         if each.num_clusters == count:
             starts.append(each)
-            choice = selection.from_labels("decomposition", task.sample, each.labels, each.rank)
+            choice = selection.from_labels(Start.DECOMPOSITION, task.sample, each.labels, each.rank)
             if (found := _judged(task, choice, last)).evident:
                 return found
-    given = [("decomposition", each.labels) for each in starts]
+    given = [(Start.DECOMPOSITION, each.labels) for each in starts]
     choice = selection.choose(task.sample, count, task.affine, given, task.rng)
     return _judged(task, choice, starts[0].decomposition if starts else last)
 
@@ -133,17 +138,17 @@ def _without_count(task: Task, decomposed: list[Decomposed]) -> Partition:
     """
     likely = selection.likely_counts(task.sample, task.rng)
     proposed = {*likely, *(each.num_clusters for each in decomposed), 2, 1}
-    tried: dict[int, Partition] = {}
+    rough: dict[int, Partition] = {}
     for count in sorted(proposed, reverse=True):
-        if count <= min(task.sample.size, constants.MOST_CLUSTERS):
-            tried[count] = _with_count(task, count, decomposed)
-            # One subspace may well hold several, which is why two clusters are always tried.
-            if tried[count].evident and not (
-                count == 1 and any(tried[k].distinct for k in tried if k > 1)
-            ):
-                return tried[count]
-    guess = next((count for count in likely if tried[count].distinct), 1)
-    return tried[guess]._replace(distinct=False)
+        found = _with_count(task, count, decomposed)
+        # Points on one subspace may well form several clusters, so two are always tried.
+        if found.evident and (count > 1 or not rough):
+            return found
+        if found.distinct:
+            rough[count] = found
+    return rough[next((count for count in likely if count in rough), min(rough))]._replace(
+        distinct=False
+    )
 
 
 def partition(
@@ -160,8 +165,6 @@ def partition(
         raise ValueError("all or nearly all the points are the same, or there is only 1 sample")
     task = Task(points, dims, affine, Sample.of(sample), rng)
     decomposed = decompose(sample, task.sample)
-    return (
-        _without_count(task, list(decomposed))
-        if count is None
-        else _with_count(task, count, decomposed)
-    )
+    if count is None:
+        return _without_count(task, list(decomposed))
+    return _with_count(task, count, decomposed)

@@ -7,13 +7,14 @@ import numpy as np
 
 from rvsd_jax.applications.clustering import constants, flats, graphs
 from rvsd_jax.applications.clustering.graphs import Sample
+from rvsd_jax.applications.starts import Start
 
-Start = tuple[str, np.ndarray]
-"""The name of a kind of start, and a partition."""
+Candidate = tuple[Start, np.ndarray]
+"""A partition to polish, and where it came from."""
 
 
 class Choice(NamedTuple):
-    start: str
+    start: Start
     fit: flats.Fit
     width: int
     """The number of principal axes that the fit sees."""
@@ -24,7 +25,7 @@ def _leading(sample: Sample, count: int, rank: int) -> np.ndarray:
     return (sample.centred.scores * sample.centred.values)[:, : max(constants.WIDTH * count, rank)]
 
 
-def from_labels(start: str, sample: Sample, labels: np.ndarray, rank: int) -> Choice:
+def from_labels(start: Start, sample: Sample, labels: np.ndarray, rank: int) -> Choice:
     """The polish of a partition that has no rival."""
     y = _leading(sample, labels.max() + 1, rank)
     return Choice(start, list(flats.polish(y, labels, set()))[-1], y.shape[1])
@@ -47,10 +48,10 @@ def _enough_axes(sample: Sample, count: int, labels: np.ndarray) -> np.ndarray:
     return projections[np.argmax(errors**2 < constants.CLEAR * errors.min() ** 2)]
 
 
-def graph_starts(view: graphs.View, count: int, rng: np.random.Generator) -> list[Start]:
+def graph_starts(view: graphs.View, count: int, rng: np.random.Generator) -> list[Candidate]:
     """The spectral clustering of each of a view's graphs."""
-    named = graphs.to_cut(view)
-    return [(name, graphs.assign(graphs.embedding(graph, count, rng)[1])) for name, graph in named]
+    embeddings = (graphs.embedding(graph, count, rng)[1] for graph in graphs.to_cut(view))
+    return [(Start.SPECTRAL, graphs.assign(vectors)) for vectors in embeddings]
 
 
 def _cut_scores(views: list[graphs.View], partitions: list[np.ndarray], count: int) -> np.ndarray:
@@ -59,14 +60,16 @@ def _cut_scores(views: list[graphs.View], partitions: list[np.ndarray], count: i
     return np.log(cosines) + constants.NEIGHBOUR_WEIGHT * neighbours
 
 
-def _finalists(views: list[graphs.View], starts: list[Start], count: int) -> list[Start]:
+def _finalists(views: list[graphs.View], starts: list[Candidate], count: int) -> list[Candidate]:
     """The distinct starts that cut these views least, from the best."""
     distinct = list({flats.fingerprint(start[1]): start for start in reversed(starts)}.values())
     order = np.argsort(_cut_scores(views, [labels for _, labels in distinct], count))
     return [distinct[k] for k in order[: math.ceil(constants.FINALISTS / math.sqrt(count))]]
 
 
-def _best_step(views: list[graphs.View], starts: list[Start], y: np.ndarray, count: int) -> Choice:
+def _best_step(
+    views: list[graphs.View], starts: list[Candidate], y: np.ndarray, count: int
+) -> Choice:
     """Of every step of every start's polish, the one with the lowest score.
 
     Cuts alone would accept a boundary that is slightly off, and the likelihood alone would rather
@@ -74,8 +77,8 @@ def _best_step(views: list[graphs.View], starts: list[Start], y: np.ndarray, cou
     """
     seen: set[bytes] = set()
     steps = [
-        Choice(name, fit, y.shape[1])
-        for name, labels in starts
+        Choice(start, fit, y.shape[1])
+        for start, labels in starts
         for fit in flats.polish(y, labels, seen)
     ]
     scores = _cut_scores(views, [step.fit.labels for step in steps], count)
@@ -86,7 +89,11 @@ def _best_step(views: list[graphs.View], starts: list[Start], y: np.ndarray, cou
 
 
 def choose(
-    sample: Sample, count: int, affine: bool | None, given: list[Start], rng: np.random.Generator
+    sample: Sample,
+    count: int,
+    affine: bool | None,
+    given: list[Candidate],
+    rng: np.random.Generator,
 ) -> Choice:
     """The best partition into ``count`` clusters, from the ``given`` starts and from graphs.
 
@@ -112,7 +119,7 @@ def likely_counts(sample: Sample, rng: np.random.Generator) -> list[int]:
     """The count at the widest gap in any graph's Laplacian, then those at other distinct gaps."""
     ratios: dict[int, float] = {}
     for view in graphs.views(sample, 2):
-        for _, graph in graphs.to_cut(view):
+        for graph in graphs.to_cut(view):
             count, ratio = graphs.eigengap(graph, rng)
             ratios[count] = max(ratios.get(count, 0), ratio)
     counts = sorted(ratios, key=lambda count: -ratios[count])

@@ -83,16 +83,15 @@ def hosted(x: np.ndarray, y: np.ndarray, labels: np.ndarray, found: list[Subspac
 def within_one_span(found: list[Subspace], guests: list[Hosted], rank: int) -> set[int]:
     """The clusters that share a subspace but plainly differ, so that their own gaps lie further in.
 
-    Constant or redundant columns do that, to a few clusters or to all points, which have ``rank``.
-    An uneven spread on one subspace also gains a little by a split, and that is not enough.
+    Constant or redundant columns do that, to all the points, which have this ``rank``, or to a few
+    clusters. An uneven spread on one subspace also gains a little by a split; that is not enough.
     """
-    shared = set()
+    shared = {j for j, each in enumerate(found) if each.dim >= rank}
+    shared = shared if len(shared) > 1 else set()
     for each in guests:
-        dim = found[each.guest].dim
-        needed = constants.LEAST_GAIN * (1 if dim >= rank else constants.CLEAR)
-        if each.copy and dim > 1 and each.gain > needed:
+        if each.copy and each.gain > constants.CLEAR * constants.LEAST_GAIN:
             shared |= {each.guest, each.host}
-    return shared
+    return {j for j in shared if found[j].dim > 1}
 
 
 def has_spare_cluster(found: list[Subspace], guests: list[Hosted]) -> bool:

@@ -22,7 +22,7 @@ def test_digits_are_within_five_points_of_the_elastic_net():
     np.testing.assert_array_equal(found.predict(x), found.labels)
 
 
-@pytest.mark.parametrize("columns", [np.eye(4), np.eye(4, 5), np.eye(4, 5) + np.eye(5)[4]])
+@pytest.mark.parametrize("columns", [np.eye(4), np.eye(4, 5), scipy.linalg.helmert(5)])
 def test_iris_is_not_refused_even_with_a_constant_or_redundant_column(columns):
     x, labels = load_iris(return_X_y=True)
     found = rv.cluster_subspaces(x @ columns, 3)

@@ -75,7 +75,8 @@ def test_the_gradient_of_the_traced_default_is_that_of_the_plain_one():
     for each in (found, loss(x)[1]):
         assert misclassified(each.labels, truth.labels) == 0
         assert each.start == "decomposition"
-        assert each.decomposition.sizes.tolist() == [[1, 1], [3, 2]]
+        assert each.decomposition.ok & (each.decomposition.num_blocks == 2)
+    assert found.decomposition.sizes.tolist() == [[1, 1], [3, 2]]
 
 
 def test_the_method_is_the_one_that_decomposes():

@@ -124,7 +124,12 @@ def time_cp(name: str, tensor: np.ndarray, rank: int, positive: bool) -> None:
     ours, error = partial(rv.cp, rank=rank, nonnegative=positive), partial(fit_error, tensor)
     peer = best_setting(tensor, rank, positive, error(ours(tensor)))
     jax.clear_caches()
-    compare(f"{name}, rank {rank}", ours, tensor, peer.name, peer.run, lambda x: f"{error(x):.6f}")
+    task, shown = f"{name}, rank {rank}{', nonnegative' * positive}", lambda x: f"{error(x):.6f}"
+    compare(task, ours, tensor, peer.name, peer.run, shown)
+    if np.isnan(tensor).any() and not positive:
+        options = {"mask": ~np.isnan(tensor), "linesearch": True}
+        one_run = partial(parafac, np.nan_to_num(tensor), rank, 300, **options)
+        compare(f"{task}, compiled", ours, tensor, "parafac, one run", lambda _: one_run(), shown)
 
 
 def main(data: Path | None) -> None:

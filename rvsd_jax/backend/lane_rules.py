@@ -67,17 +67,27 @@ def _total(array: Array) -> Array:
     return reduce(lax.add, _terms(array))
 
 
-@partial(kernel, static=(2, 3))
-def _partial_sums(a: Array, b: Array, numbers: Any, terms: int) -> Array:
-    """A ``dot_general`` that adds only so many terms at a time. The first axis counts the sums."""
-    sides = []
-    for side, (x, summed, batch) in enumerate(zip((a, b), *numbers, strict=True)):
-        free = [k for k in range(x.ndim - 1) if k not in (*summed, *batch)]
-        sizes = [math.prod(x.shape[k] for k in axes) for axes in (batch, free)]
-        x = lax.transpose(x, (*summed, *batch, *free, x.ndim - 1))
-        outer = (sizes[1], 1) if side == 0 else (1, sizes[1])
-        sides.append(_terms(x.reshape(terms, -1, sizes[0], *outer, x.shape[-1])))
-    return reduce(lax.add, map(lax.mul, *sides))
+def _factor(x: Array, side: int, numbers: Any, terms: int, k: int) -> Array:
+    """The part of one side of a ``dot_general`` that enters term k of each sum."""
+    summed, batch = (axes[side] for axes in numbers)
+    free = [axis for axis in range(x.ndim - 1) if axis not in (*summed, *batch)]
+    shared, own = (math.prod(x.shape[axis] for axis in axes) for axes in (batch, free))
+    x = lax.transpose(x, (*summed, *batch, *free, x.ndim - 1))
+    outer = (own, 1) if side == 0 else (1, own)
+    return lax.index_in_dim(x.reshape(terms, -1, shared, *outer, x.shape[-1]), k, keepdims=False)
+
+
+@partial(kernel, static=(1, 2))
+def _partial_sums(copies: Sequence[tuple[Array, Array]], numbers: Any, terms: int) -> Array:
+    """A ``dot_general`` in sums of so many terms, which read the copies of its operands in turn.
+
+    The first axis of the result counts the sums.
+    """
+    factors = (
+        [_factor(x, side, numbers, terms, k) for side, x in enumerate(copies[k % len(copies)])]
+        for k in range(terms)
+    )
+    return reduce(lax.add, (lax.mul(*pair) for pair in factors))
 
 
 def product(a: Array, b: Array, numbers: Any) -> Array | None:
@@ -86,7 +96,12 @@ def product(a: Array, b: Array, numbers: Any) -> Array | None:
     terms = max(k for k in range(1, UNROLLED_TERMS + 1) if length % k == 0)
     if not a.size * b.size or a.dtype != b.dtype or terms < min(length, 3):
         return None
-    sums = _partial_sums(a, b, numbers, terms)
+    # XLA splits even a small kernel between threads if it has more flops than bytes, and the split
+    # takes longer than the kernel. It counts the bytes of an operand as often as that is passed.
+    shared = math.prod(a.shape[k] for k in (*numbers[1][0], -1))
+    entries, width = a.size * b.size // (shared * length * terms), a.dtype.itemsize
+    copies = math.ceil((2 * terms - width) * entries / ((a.size + b.size) * width))
+    sums = _partial_sums([(a, b)] * max(copies, 1), numbers, terms)
     if len(sums) > UNROLLED_TERMS:
         return jnp.sum(sums, axis=0)
     return sums if len(sums) == 1 else _total(sums)

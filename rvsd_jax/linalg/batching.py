@@ -216,7 +216,9 @@ def if_needed(function: Function, alone: bool = False) -> Function:
 
     def rule(batch: _Batch) -> Any:
         needed, defaults = batch.at_once(lambda needed, default, *_: (needed, default))
-        chunk = 1 if alone else min(batch.lanes(), cpu.FEWEST_LANES)
+        chunk = 1 if alone else batch.lanes()
+        if batch.size < 10 * chunk:  # One item in need should not cost a tenth of the batch.
+            chunk = min(chunk, cpu.FEWEST_LANES)
         return batch.where(needed, lambda _, __, *args: function(*args), defaults, chunk)
 
     traced = _with_batch_rule(either, rule)

@@ -10,6 +10,7 @@ from jax import Array
 from jaxtyping import Inexact, Int
 
 from rvsd_jax.backend.compiling import quick_jit
+from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.blocks import Blocks, in_order
@@ -108,7 +109,8 @@ def _split(
         _, coordinates = idempotents(space, random_element(space, key))
     on_u, on_v = (einsum("aj,aik->jik", coordinates, basis) for basis in (space.d, space.e))
 
-    ranks_u, ranks_v = _ranks(on_u, evenness), _ranks(on_v, evenness)
+    sharpen = _sharpen if spaced and len(on_u[0]) > DENSE_UP_TO else lambda x: x
+    ranks_u, ranks_v = _ranks(sharpen(on_u), evenness), _ranks(sharpen(on_v), evenness)
     diagonals, totals = jnp.diagonal(on_u, axis1=1, axis2=2).real, (len(on_u[0]), len(on_v[0]))
     slots, u_labels, v_labels, sizes_match = arrange(ranks_u, ranks_v, diagonals, totals, sizes)
 
@@ -201,6 +203,17 @@ def _defect(projectors: Projectors, ranks: Int[Array, " s"]) -> Scalar:
     squares = jnp.sum(projectors * jnp.swapaxes(projectors, 1, 2), axis=(1, 2))
     errors = jnp.maximum(jnp.abs(_trace(projectors) - ranks), jnp.abs(squares - ranks) / 2)
     return jnp.where(jnp.any(jnp.isnan(errors)), jnp.inf, jnp.max(errors))
+
+
+def _sharpen(projectors: Projectors) -> Projectors:
+    """McWeeny's iteration, which takes each eigenvalue toward the nearer of 0 and 1.
+
+    The errors of many eigenvalues add up in a trace, until it no longer rounds to the rank.
+    """
+    for _ in range(_SQUARINGS):
+        squares = matmul(projectors, projectors)
+        projectors = 3 * squares - 2 * matmul(squares, projectors)
+    return projectors
 
 
 def _purify(projectors: Projectors) -> Projectors:

@@ -190,7 +190,7 @@ def _from_one_start(plan: Plan, problem: Problem, start: Blocks, stop: Stop) -> 
     fitted = replace(split, u_basis=dagger(left_inverse(dagger(best.point.rows))), v_basis=left)
     split, uncertainty = confirm_margins(problem, best.split, fitted)
     best = best._replace(split=split, uncertainty=uncertainty)
-    return candidate(problem, best, jnp.asarray(plan.starts == 1))
+    return candidate(problem, best, jnp.asarray(plan.starts == 1 or plan.solver == "element"))
 
 
 def conclude(problem: Problem, found: Candidate) -> Decomposition:

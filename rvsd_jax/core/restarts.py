@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from rvsd_jax.backend.cpu import DENSE_UP_TO
 from rvsd_jax.core import verdict
 from rvsd_jax.core.eigen_split import Split
 from rvsd_jax.core.plan import Plan
@@ -38,10 +39,11 @@ def _numbered_start(plan: Plan, first: Array, number: Integer, dtype: Any) -> St
     """Under heavy noise each amount of whitening leads to its own fit, and the sizes scatter.
 
     So the starts cycle through 1, 2, 4, 8 and 16 passes, with and without equal sizes. Number 0
-    is the "spectral" answer.
+    is the "spectral" answer. The sizes of a large problem's blocks are seldom all equal.
     """
     key = lax.cond(number == 0, lambda: first, lambda: jax.random.fold_in(first, number))
-    evenness = (number % 3 > 0).astype(dtype) if plan.sizes is None else 0.0
+    even = number % 3 > 0 if plan.dim_u <= DENSE_UP_TO else number % 4 == 3
+    evenness = even.astype(dtype) if plan.sizes is None else 0.0
     return Start(key, 1 << number % 5, evenness)
 
 
@@ -89,7 +91,9 @@ def _from_best_start(plan: Plan, stages: Stages, problem: Problem, key: Array) -
 
     def unfinished(state: Any) -> Flag:
         (split, uncertainty, _, _, residual, _), _, votes, tried = state
-        more = verdict.worth_restarting(problem, split, uncertainty, residual, votes, tried)
+        # However badly a solver of its own has done, that says nothing of the others.
+        residual = jnp.where(tried <= own, 0, residual)
+        more = verdict.worth_restarting(problem, split, uncertainty, residual, votes, tried - own)
         return (tried == 0) | (more & (tried < plan.starts))
 
     zero = jnp.int32(0)
@@ -101,7 +105,12 @@ def _from_best_start(plan: Plan, stages: Stages, problem: Problem, key: Array) -
         floor=first.floor, gap=first.gap, of_blocks=first.of_blocks
     )
     best = best._replace(split=replace(best.split, margins=margins))
-    return candidate(problem, best, votes > 1)
+    found = candidate(problem, best, votes > 1)
+    if plan.dim_u <= DENSE_UP_TO:
+        return found
+    # Unless it is examined, the fit keeps the uncertainty of its start.
+    stands = found.repeated | ~verdict.needs_a_second(best.uncertainty, best.residual)
+    return found._replace(doubtful=found.doubtful & stands)
 
 
 best_of_starts = quick_first(_from_first_start, _from_best_start)

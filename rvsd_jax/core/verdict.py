@@ -79,7 +79,15 @@ def worth_restarting(
     """Whether to try another start, when ``votes`` of those ``tried`` have reached this fit."""
     hopeful = residual < jnp.where(tried < 2, 1, _LARGEST_RESIDUAL)
     hopeful &= _balance(problem, split) > rounding_level(residual)
-    return hopeful & (uncertainty > TRUSTED / 2) & (votes < _AGREEING_STARTS)
+    return hopeful & ~is_clear(uncertainty) & (votes < _AGREEING_STARTS)
+
+
+def needs_a_second(uncertainty: Scalar, residual: Scalar) -> Flag:
+    """Whether a large problem's fit stands only if another start reaches it too.
+
+    One column in the wrong block is so small a part of such a problem that heavy noise hides it.
+    """
+    return ~(uncertainty < TRUSTED) & ~(residual < _GOOD_FIT)
 
 
 def worth_examining(problem: Problem, split: Split, uncertainty: Scalar) -> Flag:

@@ -10,7 +10,7 @@ LINKS = 4
 """The neighbours of a point in the sparse graphs that are cut."""
 NEIGHBOURS = 10
 """The neighbours of a point that should be in its own cluster."""
-FINALISTS = 30
+FINALISTS = 15
 """How many starts are polished, times the square root of the number of clusters."""
 STEPS = 6
 """The most steps of a polish."""

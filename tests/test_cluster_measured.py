@@ -6,7 +6,8 @@ import scipy.io
 import scipy.linalg
 import scipy.sparse
 from scipy.stats import multivariate_t
-from sklearn.datasets import load_digits, load_iris
+from sklearn.datasets import load_digits, load_iris, load_wine
+from sklearn.preprocessing import scale
 
 import rvsd_jax as rv
 from rvsd_jax.applications.clustering import constants, flats
@@ -30,6 +31,13 @@ def test_iris_is_not_refused_even_with_a_constant_or_redundant_column(columns):
     assert max(found.dims) < 4
     setosa = int(found.labels[0])
     assert found.overlap[setosa] < 0.01 < np.delete(found.overlap, setosa).min()
+
+
+@pytest.mark.parametrize(("load", "classes"), [(load_wine, (0, 1, 2)), (load_digits, (3, 5, 8))])
+def test_standardised_columns_neither_cross_at_the_origin_nor_set_rare_points_apart(load, classes):
+    x, labels = load(return_X_y=True)
+    kept = np.isin(labels, classes)
+    assert misclassified(rv.cluster_subspaces(scale(x[kept]), 3).labels, labels[kept]) < 0.075
 
 
 def test_forty_faces(data):

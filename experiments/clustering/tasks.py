@@ -8,7 +8,7 @@ import numpy as np
 import scipy.io
 from sklearn import datasets
 
-HELD_OUT = "Hopkins155, held out", "Indian Pines", "wine and cancer", "synthetic, held out"
+HELD_OUT = "Hopkins155, held out", "Indian Pines", "synthetic, held out"
 
 
 class Task(NamedTuple):
@@ -64,8 +64,10 @@ def bundled() -> Iterator[Task]:
     yield task("digits and iris", "iris", *datasets.load_iris(return_X_y=True))
     for name in ("wine", "breast_cancer"):
         x, y = getattr(datasets, f"load_{name}")(return_X_y=True)
-        yield task(HELD_OUT[2], name, x, y)
-        yield task(HELD_OUT[2], f"{name}, standardised", (x - x.mean(axis=0)) / x.std(axis=0), y)
+        yield task("wine and cancer", name, x, y)
+        yield task(
+            "wine and cancer", f"{name}, standardised", (x - x.mean(axis=0)) / x.std(axis=0), y
+        )
     scene = load_indian_pines()
     x, y = np.reshape(scene.tensor, (-1, 200))[::7], np.ravel(scene.ticks[0])[::7]
     for classes in ((2, 6, 10, 11), (5, 8, 14), (3, 6, 8, 12, 14)):
@@ -108,7 +110,7 @@ SYNTHETIC = {
         "noisy lines": ((1,) * 3, 3, 60, 0.2),
         "noisy pair": ((3, 3), 5, 80, 0.2),
     },
-    HELD_OUT[3]: {
+    HELD_OUT[2]: {
         "many": ((3,) * 20, 15, 30, 0.05),
         "mixed": ((1, 3, 6, 10), 20, 90, 0.1),
         "wide and noisy": ((10,) * 4, 300, 50, 1.0),

@@ -93,9 +93,13 @@ class Fit(NamedTuple):
     """Shape (points, clusters). The log of weight times density, with each point left out."""
 
     @property
+    def log_densities(self) -> np.ndarray:
+        """Of each point, under the mixture that is fitted to the others."""
+        return logsumexp(self.held_out, axis=1)
+
+    @property
     def log_likelihood(self) -> float:
-        """The mean over the points, each left out in turn. A cluster of one point has none."""
-        return float(logsumexp(self.held_out, axis=1).mean())
+        return float(self.log_densities.mean())
 
     @property
     def overlap(self) -> np.ndarray:

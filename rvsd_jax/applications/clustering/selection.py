@@ -55,9 +55,15 @@ def graph_starts(view: graphs.View, count: int, rng: np.random.Generator) -> lis
 
 
 def _cut_scores(views: list[graphs.View], partitions: list[np.ndarray], count: int) -> np.ndarray:
-    """Cosines part flat clusters, whose cut can be tiny; neighbours, curved or crossing ones."""
+    """Cosines part flat clusters, whose cut can be tiny; neighbours, curved or crossing ones.
+
+    A handful of near copies cuts almost nothing. So a cluster that is hardly larger than one
+    neighbourhood is charged a share of its neighbours, which soon vanishes as it grows.
+    """
     cosines, neighbours = graphs.cuts(views, partitions, count).T.astype(float)
-    return np.log(cosines) + constants.NEIGHBOUR_WEIGHT * neighbours
+    sizes = np.array([np.bincount(labels, minlength=count) for labels in partitions])
+    charges = np.mean(constants.NEIGHBOURS / (constants.NEIGHBOURS + sizes**2), axis=1)
+    return np.log(cosines) + constants.NEIGHBOUR_WEIGHT * (neighbours + charges)
 
 
 def _finalists(views: list[graphs.View], starts: list[Candidate], count: int) -> list[Candidate]:
@@ -98,7 +104,8 @@ def choose(
     """The best partition into ``count`` clusters, from the ``given`` starts and from graphs.
 
     Subspaces that cross at the origin overlap there, and an affine view would rather cut off their
-    ends. So for points around the origin the linear views choose too, and the likelier choice wins.
+    ends. So for points around the origin the linear views choose too, and they prevail if their
+    choice is likelier by a distinct multiple of the standard error.
     """
     views = graphs.views(sample, count)
     starts = [graph_starts(view, count, rng) for view in views]
@@ -112,7 +119,9 @@ def choose(
         )
         y = _enough_axes(sample, count, finalists[0][1]) if y is None else y
         choices.append(_best_step(chosen, finalists, y, count))
-    return max(choices, key=lambda choice: choice.fit.log_likelihood)
+    gains = choices[-1].fit.log_densities - choices[0].fit.log_densities
+    likelier = gains.mean() > np.sqrt(constants.CLEAR * gains.var() / len(gains))
+    return choices[-1 if likelier else 0]
 
 
 def likely_counts(sample: Sample, rng: np.random.Generator) -> list[int]:

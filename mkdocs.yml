@@ -18,6 +18,7 @@ nav:
       - methods.md
       - certificates.md
       - theory.md
+      - claims.md
       - sensitivity.md
       - sweeps.md
       - sweep-columns.md

@@ -60,13 +60,12 @@ def _series_legend(figure: Figure, views: list[View], last_row: list[Axes], room
 
 def _share_scale(alike: list[Axes]) -> None:
     """Facets compare only on one scale."""
-    if len({axes.get_yscale() for axes in alike}) == 1:
-        ends = [end for axes in alike for end in axes.get_ylim()]
-        widest = max(alike, key=style.extent)
-        for axes in alike:
-            if axes is not widest:
-                axes.sharey(widest)
-        widest.set_ylim(min(ends), max(ends))
+    ends = [end for axes in alike for end in axes.get_ylim()]
+    for axes in alike[1:]:
+        axes.sharey(alike[0])
+    alike[0].set_ylim(min(ends), max(ends))
+    if alike[0].get_yscale() == "log":
+        style.log_ticks(alike[0].yaxis)
 
 
 @rc_context(style.SETTINGS)
@@ -90,7 +89,7 @@ def compose(cells: Cells, spec: FigureSpec) -> tuple[Figure, pa.Table]:
             axes.set_title(": ".join(title), loc="left")
             if panel.kind == "phase":
                 mesh = draw_phase(axes, view)
-                if len(copies[id(panel)]) == len(facets(spec, panel, cells.grid)):
+                if len(copies[id(panel)]) == len(view.all_facets):
                     label = f"mean of {view.label(panel.value)}"
                     figure.colorbar(mesh, ax=copies[id(panel)], label=label)
                 continue

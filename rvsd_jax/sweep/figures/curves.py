@@ -16,14 +16,22 @@ Fit = dict[str, Any]
 _MOST_TICKS = 8
 
 
-def _curves(view: View, quantity: str, xs: list[Any]) -> np.ndarray:
-    """The middle, low and high values, with shape (series, 3, x)."""
-    found = view.cells.statistics(quantity)
-    rows = [[found.get(view.key(y, {view.panel.x: x}), {}) for x in xs] for y in view.series]
-    proportion = view.cells.is_proportion(quantity)
+def _curves(view: View, quantity: str, xs: list[Any]) -> tuple[np.ndarray, np.ndarray]:
+    """The middle, low and high values, with shape (series, 3, x); and those that set the scale.
+
+    All facets set it together, so that they get the same.
+    """
+    found, proportion = view.cells.statistics(quantity), view.cells.is_proportion(quantity)
     names = ("mean", "mean_low", "mean_high") if proportion else ("median", "q10", "q90")
-    curves = np.array([[[row.get(name) for row in y] for name in names] for y in rows], float)
-    return np.where(np.isfinite(curves), curves, np.nan)
+
+    def along_x(*parts: Point) -> list[list[float | None]]:
+        rows = [found.get(view.key(*parts, {view.panel.x: x}), {}) for x in xs]
+        return [[row.get(name) for row in rows] for name in names]
+
+    curves = np.array([along_x(series) for series in view.series], float)
+    everywhere = np.array([along_x(x, y) for x in view.all_facets for y in view.series], float)
+    heights = np.append(everywhere[:, 0], everywhere[everywhere > 0])
+    return np.where(np.isfinite(curves), curves, np.nan), heights
 
 
 def interval(estimate: Estimate) -> str:
@@ -114,8 +122,8 @@ def draw_curves(axes: Axes, view: View) -> list[Fit]:
     x = np.array(xs if joined else range(len(xs)), float)
     quantities, fitted, fits, heights = [], [], [], []
     for number, quantity in enumerate(panel.y):
-        curves, first = _curves(view, quantity, xs), number == 0
-        heights.append(curves[:, 0].ravel())
+        (curves, extent), first = _curves(view, quantity, xs), number == 0
+        heights.append(extent)
         present = [k for k, curve in enumerate(curves) if not np.isnan(curve[0]).all()]
         line: Marks = {"linewidth": 1.4, "linestyle": style.DASHES[number % len(style.DASHES)]}
         # A later quantity that is the same in every series is drawn once, in black.

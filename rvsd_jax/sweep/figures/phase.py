@@ -34,11 +34,11 @@ def draw_phase(axes: Axes, view: View) -> QuadMesh:
             low, high = limits or (-np.inf, np.inf)
             values = sorted([x for x in values if low <= x <= high] or values)
         ticks = range(0, len(values), -(-len(values) // _MOST_TICKS) if is_numeric(values) else 1)
-        axis.set_ticks([k + 0.5 for k in ticks], [style.number(values[k]) for k in ticks])
+        axis.set_ticks([k + 0.5 for k in ticks], [view.value(values[k]) for k in ticks])
         axis.set_label_text(style.plain(label) or view.label(name))
         sides.append([{name: x} for x in values])
     means = [[found.get(view.key(x, y), {}).get("mean") for x in sides[0]] for y in sides[1]]
     everywhere = np.array([row["mean"] for row in found.values()], float)
     scale = _colour_scale(everywhere, view.cells.is_proportion(panel.value))
     cells = np.ma.masked_invalid(np.array(means, float))
-    return axes.pcolormesh(cells, cmap="viridis", norm=scale, edgecolors="face")
+    return axes.pcolormesh(cells, cmap="viridis", norm=scale, edgecolors="face", linewidth=0.2)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.lines import Line2D
 from matplotlib.transforms import ScaledTranslation
 
@@ -57,6 +58,20 @@ def spans_decades(values: Sequence[float] | np.ndarray) -> bool:
     return bool(len(positive)) and positive.max() > 10 * positive.min()
 
 
+def log_ticks(axis: Axis) -> None:
+    """Powers of ten, or, where too few of them are in view, plain numbers between them."""
+    low, high = axis.get_view_interval()
+    major: ticker.Locator = ticker.LogLocator(numticks=_MOST_TICKS)
+    minor: ticker.Locator = ticker.LogLocator(subs="auto")
+    if high < 6 * low:
+        major, minor = ticker.MaxNLocator(5, steps=[1, 2, 5, 10]), ticker.NullLocator()
+    elif high < 300 * low:
+        major = ticker.LogLocator(subs=(1, 2, 5) if high < 30 * low else (1, 3))
+    labels = ticker.FuncFormatter(lambda x, _: number(x))
+    axis.set(major_locator=major, minor_locator=minor, minor_formatter=ticker.NullFormatter())
+    axis.set_major_formatter(labels if high < 300 * low else ticker.LogFormatterSciNotation())
+
+
 def set_scale(axes: Axes, side: str, scale: str, values: Any, limits: list[float] | None) -> None:
     """Set the scale and the limits of "x" or "y", with several labelled ticks at any range."""
     values, axis = np.asarray(values, float), getattr(axes, f"{side}axis")
@@ -74,16 +89,7 @@ def set_scale(axes: Axes, side: str, scale: str, values: Any, limits: list[float
         low, high = np.sqrt(low * high) * np.array([10**-0.5, 10**0.5])
     getattr(axes, f"set_{side}lim")(low, high)
     if scale == "log":
-        axis.set_minor_formatter(ticker.NullFormatter())
-        if high < 300 * low:
-            subs = (1, 2, 5) if high < 30 * low else (1, 3)
-            axis.set_major_locator(ticker.LogLocator(subs=subs))
-            if high < 6 * low:
-                axis.set_major_locator(ticker.MaxNLocator(5, steps=[1, 2, 5, 10]))
-                axis.set_minor_locator(ticker.NullLocator())
-            axis.set_major_formatter(ticker.FuncFormatter(lambda x, _: number(x)))
-        else:
-            axis.get_major_locator().set_params(numticks=_MOST_TICKS)
+        log_ticks(axis)
     elif scale == "symlog":
         axis.get_major_locator().set_params(numticks=_MOST_TICKS)
     else:
@@ -96,9 +102,10 @@ def number(value: Any) -> str:
         return plain(str(value).lower() if isinstance(value, bool) else value)
     if isinstance(value, int):
         return f"{value:,}"
-    digits, _, power = f"{value:.3g}".partition("e")
-    if not power or 1 <= abs(value) < 1e4:
-        return f"{float(f'{value:.3g}'):g}"
+    if not value or 1e-3 <= abs(value) < 1e5:
+        return f"{float(f'{value:.4g}'):g}"
+    digits, _, power = f"{value:.2e}".partition("e")
+    digits = digits.rstrip("0").rstrip(".")
     return rf"${'' if digits == '1' else digits + '{×}'}10^{{{int(power)}}}$"
 
 
@@ -111,8 +118,3 @@ def legend_below(axes: Axes, entries: list[tuple[str, Marks]]) -> None:
         labels = [x if "$" in x else textwrap.fill(x, _LEGEND_WIDTH) for x, _ in entries]
         place: Any = {"bbox_to_anchor": (0, 0), "bbox_transform": under, "borderaxespad": 0}
         axes.legend(handles, labels, loc="upper left", borderpad=0, **place)
-
-
-def extent(axes: Axes) -> float:
-    """The length of the y axis on its own scale."""
-    return float(np.ptp(axes.yaxis.get_transform().transform(np.array(axes.get_ylim()))))

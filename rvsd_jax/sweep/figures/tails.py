@@ -48,7 +48,7 @@ def draw_tails(axes: Axes, view: View) -> list[Fit]:
     axes.axhspan(least, panel.tail_share, color="0.94", zorder=0)
     style.set_scale(axes, "x", "log", np.concatenate(ratios), None)
     style.set_scale(axes, "y", "log", [], [least, 0.6])
-    axes.set_xlabel(f"t, a curve for each {view.label(panel.x)}")
+    axes.set_xlabel(f"t, a curve for each value of {view.label(panel.x)}")
     axes.set_ylabel(f"P({view.label(quantity)} {'>' if upper else '<'} t × median)")
     axes.grid(alpha=0.25)
     style.legend_below(axes, [(f"exponent, {share}:", _LAW), *entries])

@@ -6,7 +6,15 @@ from typing import Any
 import numpy as np
 
 from rvsd_jax.sweep.columns import LABELS
-from rvsd_jax.sweep.figure_spec import FigureSpec, Panel, factors, points, shown_grid, varying
+from rvsd_jax.sweep.figure_spec import (
+    FigureSpec,
+    Panel,
+    facets,
+    factors,
+    points,
+    shown_grid,
+    varying,
+)
 from rvsd_jax.sweep.figures.style import Marks, number, plain, series_marks
 from rvsd_jax.sweep.summary import Cells
 
@@ -21,6 +29,7 @@ class View:
         # A user's own measurements may have the names of ours, and mean something else.
         self.labels = (LABELS if cells.knows_columns else {}) | figure.labels
         self.grid = shown_grid(panel, cells.grid) | {name: [x] for name, x in facet.items()}
+        self.all_facets = facets(figure, panel, cells.grid)
         self.series = points(self.grid, varying(self.grid, *panel.axes))
         # Marks go by the whole grid, so that a series has the same in every panel.
         chosen = varying(cells.grid, *panel.axes, *facet)
@@ -67,7 +76,7 @@ class View:
         """The words for a parameter's value. A user's function goes by its own name."""
         if isinstance(value, str):
             return plain(self.labels.get(value, value.rpartition(":")[2]))
-        return number(value)
+        return number(float(f"{value:.3g}") if type(value) is float else value)
 
     def describe(self, point: Point) -> str:
         """Some parameters' values."""

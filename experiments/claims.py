@@ -135,9 +135,9 @@ def exponents(name: str, study: Study, error: str, sizes: list[float], **point: 
 
 def polish_row(name: str, errors: list[np.ndarray], started: Any) -> list[str]:
     """The errors of the published and the spectral method and after polish, with a verdict."""
-    gain = np.median(errors[1]) / np.median(errors[2])
+    gain = round(np.median(errors[1]) / np.median(errors[2]), 1)
     source = "RVSD" if gain < 2 else "the polish" if np.mean(started) >= 0.5 else "another start"
-    return [name, *map(middle, errors), short(gain), share(started), f"**{source}**"]
+    return [name, *map(middle, errors), f"{gain:.1f}", share(started), f"**{source}**"]
 
 
 def clustering(folder: Path) -> tuple[dict[str, str], list[list[str]], list[list[str]]]:

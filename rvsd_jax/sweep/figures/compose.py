@@ -90,7 +90,8 @@ def compose(cells: Cells, spec: FigureSpec) -> tuple[Figure, pa.Table]:
             if panel.kind == "phase":
                 mesh = draw_phase(axes, view)
                 if len(copies[id(panel)]) == len(view.all_facets):
-                    label = f"mean of {view.label(panel.value)}"
+                    mean = "share of trials:" if cells.is_proportion(panel.value) else "mean of"
+                    label = f"{mean} {view.label(panel.value)}"
                     figure.colorbar(mesh, ax=copies[id(panel)], label=label)
                 continue
             found = draw_curves(axes, view)

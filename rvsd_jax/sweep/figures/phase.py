@@ -41,4 +41,4 @@ def draw_phase(axes: Axes, view: View) -> QuadMesh:
     everywhere = np.array([row["mean"] for row in found.values()], float)
     scale = _colour_scale(everywhere, view.cells.is_proportion(panel.value))
     cells = np.ma.masked_invalid(np.array(means, float))
-    return axes.pcolormesh(cells, cmap="viridis", norm=scale, edgecolors="face", linewidth=0.2)
+    return axes.pcolormesh(cells, cmap="viridis", norm=scale, edgecolors="0.6", linewidth=0.2)

@@ -39,7 +39,6 @@ _HIDDEN = 1 / 4
 _SCARCE = 5
 """With fewer known entries than this for each parameter, local minima are the rule."""
 _RIDGED_SWEEPS = 40
-"""Starts take all, a half or a quarter of these in turn, so that they do not all end alike."""
 _REPEATS_IN_DOUBT = 3
 
 
@@ -74,9 +73,8 @@ def restarted_fit(model: CPModel, start: Factors) -> Polished:
     start = [jnp.abs(x) for x in start] if model.nonnegative else start
     scarce = model.mask is not None and jnp.sum(model.mask) < _SCARCE * model.parameters(start)
 
-    def descend(point: Factors, number: Integer, last: Flag) -> tuple[Factors, Scalar]:
-        first = number == 0
-        ridged = jnp.where(scarce & ~first & ~last, _RIDGED_SWEEPS // 2 ** (number % 3), 0)
+    def descend(point: Factors, first: Flag, last: Flag) -> tuple[Factors, Scalar]:
+        ridged = jnp.where(scarce & ~first & ~last, _RIDGED_SWEEPS, 0)
         swept = alternate(fixed, point, jnp.where(last, _LAST_TOL, _TRIAL_TOL), _MAX_SWEEPS, ridged)
         point = fixed.normalize(swept.point)
         # Sweeps crawl where columns are nearly parallel, and Gauss–Newton steps do not.
@@ -88,7 +86,7 @@ def restarted_fit(model: CPModel, start: Factors) -> Polished:
     def attempt(state: _Search) -> _Search:
         first, last = state.attempts == 0, ~state.searching
         point = select(first | last, state.best, _fresh_start(fixed, start, state.attempts))
-        point, loss = descend(point, state.attempts, last)
+        point, loss = descend(point, first, last)
         size = inner(point[0], point[0])
         same = ~(first | last) & (jnp.abs(loss - state.loss) <= _SAME_LOSS * state.loss)
         # Of two equal fits, the far larger one has grown where entries are missing.

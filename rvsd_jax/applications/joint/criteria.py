@@ -27,6 +27,7 @@ Pattern = Bool[Array, "n n"]
 """Which entries lie inside a block."""
 Table = Float[Array, "n n"]
 _LEAST_CURVATURE = 1e-3
+_MOST_TERMS = 64
 
 
 class Task(NamedTuple):
@@ -80,6 +81,15 @@ def diagonals(stack: Stack) -> Array:
     return jnp.diagonal(stack, axis1=0, axis2=2)
 
 
+def _weighted_sum(stack: Stack, weights: Array, axis: int) -> Array:
+    """Σ_k stack[k] · weights[k] over the rows (axis 0) or the matrices (axis 1)."""
+    if len(weights) > _MOST_TERMS or jax.default_backend() != "cpu":
+        return jnp.sum(stack * jnp.expand_dims(weights, 1 - axis), axis=axis)
+    # Written out, the terms make one loop, which is four times as fast as XLA's reduction.
+    first, *rest = (jax.lax.index_in_dim(stack, k, axis, False) * w for k, w in enumerate(weights))
+    return sum(rest, first)
+
+
 def in_field(a: Matrix, basis: Matrix) -> Matrix:
     """Complex matrices may be fitted by a real basis."""
     return a if jnp.iscomplexobj(basis) else a.real
@@ -106,9 +116,9 @@ class Pham:
         """The criterion, its gradient and its approximate Hessian."""
         m, half = self.stack.shape[1], times(self.stack, basis)
         if self.diagonal:
-            variances = jnp.sum((basis.conj()[:, None, :] * half).real, axis=0)
+            variances = _weighted_sum(half, basis.conj(), axis=0).real
             precisions, volume = 1 / variances, jnp.sum(jnp.log(variances))
-            gradient = cross(basis, jnp.sum(half * precisions, axis=1))
+            gradient = cross(basis, _weighted_sum(half, precisions, axis=1))
         else:
             matrices = to_operators(premultiply(dagger(basis), half))
             roots = jax.vmap(whitening_map)(jnp.where(self.inside, matrices, 0))

@@ -21,6 +21,7 @@ from experiments.benchmark import (
     core,
     growth,
     interfaces,
+    joint,
     lowrank,
     sectors,
     speed,
@@ -32,7 +33,9 @@ from rvsd_jax.text import require_known
 
 parser = argparse.ArgumentParser(prog="python -m experiments.benchmark", description=__doc__)
 parser.add_argument(
-    "--data", type=Path, help="a folder with blocks/, faces/, motion/, points/ and tensors/"
+    "--data",
+    type=Path,
+    help="a folder with blocks/, faces/, motion/, signals/, points/ and tensors/",
 )
 parser.add_argument(
     "--only", default="", help="in `interfaces`, the tasks whose name has this text"
@@ -46,6 +49,7 @@ sections = {
     "gradients": core.gradients,
     "blocks": partial(blocks.main, args.data),
     "sectors": partial(sectors.main, args.data),
+    "joint": partial(joint.main, args.data),
     "lowrank": partial(lowrank.main, args.data),
     "applications": applications.main,
     "tensors": partial(tensors.main, args.data),

@@ -19,8 +19,10 @@ from rvsd_jax.core.problem import Problem
 from rvsd_jax.core.status import Status, first_failure
 from rvsd_jax.core.uncertainty import predicted_errors
 from rvsd_jax.discovery.thresholds import CHANCE
-from rvsd_jax.linalg.arrays import gram_rounding_level, rounding_level
+from rvsd_jax.linalg.arrays import abs2, dagger, gram_rounding_level, rounding_level
+from rvsd_jax.linalg.factors import left_inverse, orthonormalize
 from rvsd_jax.linalg.shapes import Flag, Integer, Scalar
+from rvsd_jax.linalg.stacks import tall, times
 from rvsd_jax.solvers.variable_projection import BlockModel, Factors
 
 TRUSTED = 0.5
@@ -95,6 +97,13 @@ def worth_examining(problem: Problem, split: Split, uncertainty: Scalar) -> Flag
     return uncertainty > _CERTAIN * _balance(problem, split)
 
 
+def _separation(model: BlockModel, point: Factors) -> Scalar:
+    """The least sine between a block's vector and the other blocks, in the metric Σ B_iᴴ B_i."""
+    images = tall(times(model.data, dagger(left_inverse(dagger(point.rows)))))
+    transform = orthonormalize(orthonormalize(images, model.u_labels).basis).transform
+    return lax.rsqrt(jnp.max(jnp.sum(abs2(transform), axis=1)))
+
+
 def examine_fit(
     split: Split,
     uncertainty: Scalar,
@@ -117,8 +126,9 @@ def examine_fit(
     estimate *= jnp.where(clear | white, 1, jnp.sqrt(evidence.freedom))
     # Sizes that fit the data convincingly overrule the traces of noisy projectors.
     sizes_match = split.sizes_match | (evidence.convincing & white & repeated)
-    refused = jnp.maximum(uncertainty, TRUSTED)
-    return jnp.where(clear | evidence.convincing, estimate, refused), sizes_match
+    # Least squares can cancel two blocks against each other. They are then closer than their error.
+    stands = (clear | evidence.convincing) & (_separation(model, point) > estimate)
+    return jnp.where(stands, estimate, jnp.maximum(uncertainty, TRUSTED)), sizes_match
 
 
 def _has_further_blocks(split: Split, residual: Scalar, uncertainty: Scalar) -> Flag:

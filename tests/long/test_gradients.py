@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import rvsd_jax as rv
+from experiments.signals import filtered
 from tests.truth import noisy, normal, relative, slope
 
 rng = np.random.default_rng(0)
@@ -15,6 +16,7 @@ SAMPLES = normal(rng, 400, 3) + 8 * np.eye(3)[np.arange(400) % 2]
 RANK_TWO = np.einsum("ir,jr,kr->ijk", a[:, :2], b[:, :2], c[:, :2]) + 1e-3 * TENSOR
 KNOWN = rng.random((5, 5, 5)) < 0.8
 POSITIVE = noisy(rng, np.einsum("ir,jr,kr->ijk", *np.maximum(normal(rng, 3, 5, 2) + 0.7, 0)), 0.05)
+SIGNALS = filtered(np.random.default_rng(0), (2, 1), 1000) @ normal(np.random.default_rng(1), 3, 3)
 
 
 def polished_mixture(x):
@@ -31,6 +33,8 @@ def polished_mixture(x):
         (polished_mixture, SAMPLES),
         (lambda t: rv.cp(t, 2, method="published", polish=False).factors[1], RANK_TWO),
         (lambda t: rv.cp(t, 2, mask=KNOWN, nonnegative=True).approximation, POSITIVE),
+        (lambda x: rv.separate_sources(x, (2, 1)).mixing, SIGNALS),
+        (lambda x: rv.separate_sources(x, (2, 1), statistic="lags", count=8).sources[:9], SIGNALS),
     ],
     ids=[
         "block_terms",
@@ -39,6 +43,8 @@ def polished_mixture(x):
         "polished_mixture",
         "algebraic_cp",
         "nonnegative_cp",
+        "sources_by_cumulants",
+        "sources_by_lags",
     ],
 )
 def test_gradient_matches_finite_differences(function, x):

@@ -300,7 +300,8 @@ def fit_blocks(task: Task, matrices: Operators, key: Array | None = None) -> Joi
 
 def fit_concrete(task: Task, matrices: MatrixSet, dtype: np.dtype, key: Array | None) -> JointFit:
     """``fit_blocks`` for matrices on the host, compiling only the criterion that they need."""
-    array, limits = matrices.dense(), np.finfo(dtype)
+    array: Any = matrices.dense()
+    limits = np.finfo(dtype)
     largest = np.abs(array).max(axis=(1, 2))
     if np.any((largest > limits.max) | ((largest > 0) & (largest < limits.tiny / limits.eps))):
         array = matrices.normalized()

@@ -181,8 +181,8 @@ def _proposed(recipe: _Recipe, x: Signals, key: Array | None) -> tuple[int, ...]
     # Each source gets a slot of its own, so that no two stay nearly aligned.
     rng, slots = generator(key), np.tile(np.arange(n), (_SURROGATES, 1))
     shifts = (rng.permuted(slots, axis=1) + rng.uniform(0, 0.5, slots.shape)) * len(x) / n
-    shifts = np.vstack([np.zeros(n), shifts]).astype(np.int32)
-    found = np.asarray(_shifted_couplings(recipe, singles.sources, shifts), float)
+    rolls = jnp.asarray(np.vstack([np.zeros(n), shifts]).astype(np.int32))
+    found = np.asarray(_shifted_couplings(recipe, singles.sources, rolls), np.float64)
     return propose_sizes(found[0], found[1:])
 
 

@@ -7,7 +7,7 @@ from jax import Array
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from rvsd_jax.backend.compiling import jit_unless_plain
+from rvsd_jax.backend.compiling import jit_unless_plain, quick_jit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.adjoint import adjoint_operator
@@ -24,7 +24,6 @@ from rvsd_jax.core.result import Decomposition, DecompositionError, checked
 from rvsd_jax.core.unknown_count import discover, search_failure
 from rvsd_jax.core.weights import check_weights, unweighted, weighted
 from rvsd_jax.linalg.arrays import as_key
-from rvsd_jax.linalg.batching import small_problems
 from rvsd_jax.linalg.shapes import Matrix, Operators
 
 
@@ -47,7 +46,7 @@ def find_blocks(plan: Plan, operators: Operators, start: Start) -> Split:
     )
 
 
-@small_problems
+@quick_jit
 def _algebraic(
     plan: Plan, operators: Operators, domain: Any, codomain: Any, key: Array
 ) -> Decomposition:

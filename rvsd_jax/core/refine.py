@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from rvsd_jax.backend.compiling import jit_unless_plain
+from rvsd_jax.backend.compiling import jit_unless_plain, quick_jit
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core import verdict
@@ -119,7 +119,7 @@ def _refine(
     plan: Plan, operators: Operators, domain: Any, codomain: Any, start: Blocks, stop: Stop
 ) -> Decomposition:
     problem = prepare(plan, operators, domain, codomain)
-    return conclude(problem, _from_one_start(plan, *lax.stop_gradient((problem, start)), stop))
+    return conclude(problem, _from_one_start(plan, problem, start, stop))
 
 
 class Attempt(NamedTuple):
@@ -206,7 +206,7 @@ def _examined(problem: Problem, found: Candidate) -> tuple[Scalar, Flag]:
     return verdict.examine_fit(split, uncertainty, model, point, residual, found.repeated)
 
 
-@small_problems
+@quick_jit
 def _result(
     problem: Problem, best: Attempt, uncertainty: Scalar, sizes_match: Flag
 ) -> Decomposition:

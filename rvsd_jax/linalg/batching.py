@@ -1,7 +1,7 @@
 """Control over how ``vmap`` runs a function on a CPU. An accelerator takes the whole batch at once.
 
 Nested vmaps are flattened into one batch. The functions given here must not close over traced
-arrays, and only ``small_problems`` keeps their derivatives.
+arrays, and the results have no derivatives.
 """
 
 import math
@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.custom_batching import custom_vmap
-from jax.custom_derivatives import SymbolicZero
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.backend.compiling import is_plain_call, quick_jit
@@ -146,33 +145,10 @@ def chunked(function: Function, size: Callable[..., int | None]) -> Function:
 
 
 def small_problems(function: Function) -> Function:
-    """Make ``vmap(function)`` run in lanes if it can fill them, and else one item at a time.
-
-    Derivatives are the function's own, and are batched by ``vmap``.
-    """
-    nested, outermost = jax.jit(function), quick_jit(function)
-
-    def rule(batch: _Batch) -> Any:
-        return batch.in_chunks(nested, batch.lanes())
-
-    call = jax.custom_jvp(_with_batch_rule(nested, rule))
-
-    @standard_promotion
-    def jvp(primals: Any, tangents: Any) -> Any:
-        leaves, structure = jax.tree.flatten(primals)
-        moving = {
-            k: x for k, x in enumerate(jax.tree.leaves(tangents)) if type(x) is not SymbolicZero
-        }
-
-        def at(moved: dict[int, Array]) -> Any:
-            return nested(
-                *jax.tree.unflatten(structure, map(moved.get, range(len(leaves)), leaves))
-            )
-
-        return jax.jvp(at, ({k: leaves[k] for k in moving},), (moving,))
-
-    call.defjvp(jvp, symbolic_zeros=True)
-    return lambda *args: (outermost if is_plain_call() else call)(*args)
+    """Make ``vmap(function)`` run in lanes if it can fill them, and else one item at a time."""
+    function = quick_jit(function)
+    traced = _with_batch_rule(function, lambda batch: batch.in_chunks(function, batch.lanes()))
+    return lambda *args: function(*args) if is_plain_call() else traced(*lax.stop_gradient(args))
 
 
 def quick_first(quick: Function, thorough: Function) -> Function:

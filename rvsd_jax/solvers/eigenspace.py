@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax import lax
 
 from rvsd_jax.linalg.arrays import cross, matmul
-from rvsd_jax.linalg.batching import small_problems
+from rvsd_jax.linalg.batching import chunked
 from rvsd_jax.linalg.implicit import solve_to_rounding
 from rvsd_jax.linalg.invariant import invariant_subspace
 from rvsd_jax.linalg.shapes import Matrix
@@ -58,5 +58,5 @@ def _sylvester(dense: bool, form: NormalForm, basis: Matrix, b: Matrix) -> Matri
     return x + b - across(b)
 
 
-_dense_sylvester = small_problems(partial(_sylvester, True))
+_dense_sylvester = chunked(partial(_sylvester, True), inverse_iteration.chunk_size)
 _iterative_sylvester = partial(_sylvester, False)

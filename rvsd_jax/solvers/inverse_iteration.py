@@ -7,15 +7,17 @@ or the noise high, and only then is a ``careful`` Cholesky factor computed in th
 
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
 
+from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import cross, inner, matmul, tolerance
-from rvsd_jax.linalg.batching import if_needed, small_problems
+from rvsd_jax.linalg.batching import chunked, if_needed
 from rvsd_jax.linalg.shapes import Flag, Integer, Matrix, Scalar
+from rvsd_jax.linalg.stacks import dimensions
 from rvsd_jax.solvers.normal_form import Lowest, NormalForm, apply_columns, starting_block
 from rvsd_jax.solvers.preconditioners import approximate_inverse
 
@@ -73,6 +75,11 @@ def _attempt(form: NormalForm, count: int, careful: bool) -> _State:
     )
 
 
+def chunk_size(form: NormalForm, *_: Any) -> int:
+    """How many problems of this shape to factor at once. Lanes would overflow the cache."""
+    return cpu.FACTOR_CHUNK_ENTRIES // dimensions(form.coupling.left).u ** 4
+
+
 @cache
 def _solver(count: int, escalate: bool) -> Callable[[NormalForm], Lowest]:
     careful = if_needed(lambda form: _attempt(form, count, careful=True), alone=True)
@@ -83,7 +90,7 @@ def _solver(count: int, escalate: bool) -> Callable[[NormalForm], Lowest]:
         following = apply_columns(form, state.block[:, -1:], False)[1][0]
         return Lowest(state.block[:, :-1], state.last, following, state.converged)
 
-    return small_problems(solve)
+    return chunked(solve, chunk_size)
 
 
 def lowest(form: NormalForm, count: int, escalate: bool) -> Lowest:

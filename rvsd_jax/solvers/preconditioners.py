@@ -1,16 +1,14 @@
 """Approximate inverses of AᴴA, which drive inverse iteration toward the null space."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import jax
-from jax import Array, lax
+from jax import Array
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import epsilon, matmul, poisoned, rounding_level, single_precision
-from rvsd_jax.linalg.batching import chunked
 from rvsd_jax.linalg.krylov import Filtered, conjugate_gradients, filter_null
 from rvsd_jax.linalg.shapes import Matrix
 from rvsd_jax.linalg.stacks import dimensions
@@ -29,14 +27,6 @@ class Inverse(NamedTuple):
     """Given nearly null orthonormal columns, inverts AᴴA on columns that lie across them."""
 
 
-@cache
-def _factorization(shift: float) -> Callable[[Coupling], Matrix]:
-    def chunk(coupling: Coupling) -> int:
-        return cpu.FACTOR_CHUNK_ENTRIES // dimensions(coupling.left).u ** 4
-
-    return chunked(lambda coupling: lapack.cholesky(coupling.dense_schur(shift)), chunk)
-
-
 def factored(form: NormalForm, careful: bool = True) -> Callable[[Matrix], Matrix]:
     """By a Cholesky factor of the Schur complement.
 
@@ -47,7 +37,7 @@ def factored(form: NormalForm, careful: bool = True) -> Callable[[Matrix], Matri
     coupling = form.coupling.astype(dtype)
     margin = 32 if careful else 2 if dtype == stack.dtype else 0.5
     shift = margin * (dimensions(stack).u + 4) * epsilon(coupling.left)
-    factor = _factorization(shift)(lax.stop_gradient(coupling))
+    factor = lapack.cholesky(coupling.dense_schur(shift))
 
     def solve(rows: Array) -> Array:
         return lapack.cholesky_solve(factor, rows.astype(dtype)).astype(rows.dtype)

@@ -1,4 +1,4 @@
-"""A batch that fills the lanes gives the answers and the gradients of its trials taken alone."""
+"""A batch of easy and hard trials gives the answers and the gradients of its trials taken alone."""
 
 import jax
 import jax.numpy as jnp

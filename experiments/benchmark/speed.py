@@ -23,14 +23,15 @@ from experiments.benchmark.timing import best_threads, compiled, header, row, ru
 SMALL = (1, 4, 4)
 _TRIALS, _BUDGET = 1000, 0.6
 _FIRST_CALL = """
-import sys, time, jax, numpy as np
+import time, jax, numpy as np
 import rvsd_jax as rv
 jax.config.update("jax_enable_x64", True)
 operators, decompose, key = jax.device_put(np.load("b.npy")), rv.decompose, jax.random.key(1)
 calls = lambda b: decompose(b, 3), lambda b: decompose(b, 3, key=key)
 times = []
 for call in (*calls, jax.jit(calls[0])):
-    jax.clear_caches() if len(times) == 2 else None
+    if len(times) == 2:
+        jax.clear_caches()
     start = time.perf_counter()
     jax.block_until_ready(call(operators))
     times.append(time.perf_counter() - start)

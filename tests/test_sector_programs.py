@@ -29,7 +29,8 @@ def test_the_command_reads_and_writes_sparse_matrices(rvsd, tmp_path, suffix):
         saved = scipy.io.loadmat("o.mat")
         basis = saved["basis"]
         assert "   48       4        1  real" in out and "    1      1           3.5" in out
-        assert "sector sizes" in (tmp_path / "sizes.svg").read_text()
+        picture = (tmp_path / "sizes.svg").read_text()
+        assert "sector sizes" in picture and "mathdefault" not in picture
     values = scipy.sparse.diags_array(saved["quantum_numbers"][0])
     assert abs(sz @ basis - basis @ values).max() < 1e-10 and saved["labels"].max() == 29
 

@@ -104,6 +104,21 @@ def test_planted_components_with_shared_blocks(seed, kind):
     assert classes_of(found) == sorted([(1, 401 - live), *((sizes[j], k) for j, k in used.items())])
 
 
+@pytest.mark.parametrize("disguise", ["units", "float32", "noise"])
+def test_sparse_sectors_survive_units_rounding_and_noise(disguise):
+    rng, dead = np.random.default_rng(0), scipy.sparse.csr_array((400, 400))
+    bonds = [scipy.sparse.block_diag([x, dead], "csr") for x in lattices.heisenberg_bonds(6)]
+    matrices = [x * 10.0 ** (8 * i - 23) for i, x in enumerate(bonds)]
+    if disguise != "units":
+        matrices = [sum(rng.normal() * x for x in bonds) for _ in range(3)]
+    for x in matrices if disguise == "noise" else ():
+        x.data *= 1 + 1e-6 * rng.normal(size=x.nnz)
+    found = rv.block_diagonalize(
+        [x.astype("f4" if disguise == "float32" else "f8") for x in matrices]
+    )
+    assert classes_of(found) == sorted([(1, 400), *su2_classes(6)])
+
+
 def test_light_noise_inside_components_leaves_two_levels():
     rng, parts = np.random.default_rng(0), []
     for _ in range(2):

@@ -39,12 +39,14 @@ def _draw_sizes(axes: Any, result: BlockDiagonalization) -> None:
     axes.set(
         xlim=(0.7, max(1.5 * sizes.max(), 11)), ylim=(0.7, max(3 * np.bincount(sizes).max(), 11))
     )
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set(major_formatter="{x:g}", minor_formatter="")
     axes.legend()
 
 
 def _draw(args: argparse.Namespace, matrices: list[Any], result: BlockDiagonalization) -> None:
     small = sum(result.sizes) <= _MOST_PIXELS
-    title = ", ".join(path.name for path in args.files)[:80]
+    title = args.files[0].name + f" and {len(args.files) - 1} more" * (len(args.files) > 1)
     with writing.panels(args, 3 if small else 1, title) as axes:
         _draw_sizes(axes[-1], result)
         if small:

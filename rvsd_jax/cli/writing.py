@@ -145,9 +145,11 @@ def draw_blocks(
         )
         axes.set(title=name, xlabel="column", ylabel="row")
         for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_locator(MaxNLocator(integer=True))
+            axis.set_major_locator(MaxNLocator(5, integer=True))
     widths, heights = (np.bincount(x, minlength=max(map(max, labels)) + 1) for x in labels)
     for x, y, width, height in zip(widths.cumsum(), heights.cumsum(), widths, heights, strict=True):
         corner = (x - width - 0.5, y - height - 0.5)
         pair[1].add_patch(Rectangle(corner, width, height, fill=False, edgecolor="darkorange"))
-    pair[1].figure.colorbar(image, ax=pair, label="largest entry over the operators (relative)")
+    pair[1].figure.colorbar(
+        image, ax=pair, format="{x:g}", label="largest entry over the operators (relative)"
+    )

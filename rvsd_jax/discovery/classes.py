@@ -82,7 +82,7 @@ def intertwiner(
     if kind in KEEPS_ADJOINTS:
         pair = np.concatenate([pair, dagger(pair)], axis=1)
     d, e = _homomorphisms(pair, kind, noise, rng)
-    turns = _alignment(pair, d[0, 1], e[0, 1], kind, UNEVEN**2 * noise)
+    turns = _alignment(pair, d[0, 1], e[0, 1], kind, CLEAR**0.5 * noise)
     return None if turns is None else turns[0]
 
 

@@ -164,7 +164,7 @@ def exact_blocks(
         # In a large block, only a split that would outrank the exact one is worth a search.
         bound = _DISTINCT if len(members) > DENSE else 1 / CLEAR
         among = weights if count == 1 else weights[np.ix_(members, members)]
-        if min(count, len(members)) > 1 and not is_tightly_coupled(values[members], among, bound):
+        if len(members) > 1 and not is_tightly_coupled(values[members], among, bound):
             loose.append(len(classes) - 1)
         if k == 1:
             classes.append(classes[-1] + 1)

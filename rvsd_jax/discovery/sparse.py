@@ -18,7 +18,7 @@ from rvsd_jax.discovery.exact import EXACT
 from rvsd_jax.discovery.findings import Findings, Level, level
 from rvsd_jax.discovery.matching import Block, match
 from rvsd_jax.discovery.matrix_set import WORKING_COPIES, MatrixSet
-from rvsd_jax.discovery.precision import stored_precision
+from rvsd_jax.discovery.precision import is_short, stored_precision
 from rvsd_jax.discovery.split import Kind, Split, spans
 from rvsd_jax.discovery.square import search_square
 from rvsd_jax.discovery.thresholds import CLEAR, DENSE, ELEMENTS, LIGHT, ROUNDING
@@ -54,18 +54,19 @@ class SparseFindings(NamedTuple):
     """Whether each block was shown not to split."""
 
 
+def _are_few(values: np.ndarray) -> bool:
+    """Whether entries repeat, as those of a model do. Noise would make them all differ."""
+    return ELEMENTS * len(np.unique(np.abs(values))) <= len(values)
+
+
 def is_worth_keeping_sparse(matrices: MatrixSet) -> bool:
-    """Only the dense search can tell a matrix in small units from one that should be zero."""
+    """Not if a tiny matrix may be a zero that was computed: only the dense search can tell."""
     if not matrices.sparse or matrices.n <= DENSE:
         return False
-    comparable = matrices.smallest > stored_precision(matrices.values).arithmetic
-    return comparable or not fits_in_memory(matrices.working_entries, matrices.dtype)
-
-
-def _is_exact(matrices: MatrixSet) -> bool:
-    """Whether the entries come from a model: noise would make them all differ."""
-    values = np.abs(matrices.values)
-    return matrices.is_pattern() or ELEMENTS * len(np.unique(values)) <= len(values)
+    least = stored_precision(matrices.values).arithmetic * matrices.largest.max()
+    tiny = (matrices.given[[i]].data for i, x in enumerate(matrices.largest) if 0 < x <= least)
+    in_other_units = all(_are_few(x) and not is_short(x) for x in tiny)
+    return in_other_units or not fits_in_memory(matrices.working_entries, matrices.dtype)
 
 
 def _has_distinct_diagonal(
@@ -151,7 +152,7 @@ def _class_representatives(
     split, columns = found.split, spans(found.split.u_labels)
     for j in np.unique(found.classes, return_index=True)[1]:
         basis, rows = _sides(split, columns[j])
-        yield Block(piece.entries, basis, rows, total, max(noise, np.nan_to_num(found.noise)))
+        yield Block(piece.entries, basis, rows, total, noise)
 
 
 def _side_by_side(parts: list[tuple[int, Any]], n: int) -> scipy.sparse.csc_array:
@@ -214,7 +215,8 @@ def search_sparse(
     smallest = matrices.largest[matrices.largest > 0].min(initial=np.inf)
     precision = precision._replace(absolute=precision.absolute / smallest)
     rounding = max(precision.relative, precision.absolute)
-    tol = 0.0 if tol is None and _is_exact(matrices) else tol
+    if tol is None and rounding <= EXACT and (matrices.is_pattern() or _are_few(matrices.values)):
+        tol = 0.0
     outer, pieces = _pieces(
         entries, kind, LIGHT if tol is None else CLEAR * max(rounding, tol), rng
     )
@@ -225,16 +227,18 @@ def search_sparse(
     work = [float(x.entries.n) ** 3 * x.is_searched + DENSE**2 for x in pieces]
     results = [_search(x, search) for x in progress(pieces, work)]
     found = [x[0] for x in results]
+    # A piece that does not split shows no noise, but has that of the others.
+    noise = max(x.noise if x.split.count > 1 else 0 for x in found)
     blocks = [
         block
         for piece, own in zip(pieces, found, strict=True)
-        for block in _class_representatives(piece, own, len(matrices), rounding)
+        for block in _class_representatives(piece, own, len(matrices), max(rounding, noise))
     ]
     split, classes, shown = _assembled(outer, pieces, found, match(blocks, kind, rng), kind)
 
     energies = np.array([len(x.starts) * abs2(x.entries.values).sum() for x in pieces])
     residual = float(np.sqrt(energies @ [x[1] ** 2 for x in results] / (energies.sum() or 1)))
-    noise = max(x.noise if x.split.count > 1 else 0 for x in found) if split.count > 1 else np.nan
+    noise = noise if split.count > 1 else np.nan
     levels = [level(split, noise)]
     if noise > EXACT and 1 < len((exact := _exact_level(pieces, found)).sizes) < split.count:
         levels.insert(0, exact)

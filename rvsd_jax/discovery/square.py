@@ -53,9 +53,7 @@ def _shortcut(
             break
     if exact:
         return quick
-    if part and quick and quick[0].split.count == 1:
-        return None if _splits_again(matrices, graph.basis, rng) else quick
-    if not (quick and _counts_blocks(matrices, quick[0].split, rng)):
+    if not (quick and (part or _counts_blocks(matrices, quick[0].split, rng))):
         quick = lightly_noisy_blocks(matrices, graph, rng) if matrices.n**2 > DENSE else None
         if not (quick and _counts_blocks(matrices, quick[0].split, rng)):
             return None

@@ -10,7 +10,6 @@ from scipy.sparse import csgraph
 from rvsd_jax.applications.sectors.gathering import as_entries
 from rvsd_jax.applications.sectors.sparse_basis import compact, sandwich
 from rvsd_jax.discovery.eigenspaces import close_groups
-from rvsd_jax.discovery.exact import EXACT
 from rvsd_jax.discovery.matrix_set import WORKING_COPIES
 from rvsd_jax.discovery.precision import stored_precision
 from rvsd_jax.discovery.split import gaussian, spans
@@ -163,7 +162,7 @@ class _Class:
         support, first = self.copies[0]
         position = dagger(first) @ (first / np.sqrt(1 + support)[:, None])
         turn = _common_eigenvectors([*inside.swapaxes(0, 1).reshape(-1, d, d), position], tolerance)
-        least = max(EXACT, tolerance**2)
+        least = tolerance / CLEAR
         turn = turn * _phases(first @ turn, least)
         self.values = np.einsum("ij,qcij->qcj", turn.conj(), inside @ turn).real
         """Of each operator, copy and column."""

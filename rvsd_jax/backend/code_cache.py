@@ -45,7 +45,7 @@ def _clear_own_caches() -> None:
             function.clear_cache()
 
 
-def release_if_crowded() -> None:
+def free_memory_maps() -> None:
     """If maps run short, drop this package's programs, and all others if that is not enough.
 
     Maps are counted only after something was compiled, so a repeated call pays nothing.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, cast
 
 import jax
 
-from rvsd_jax.backend.code_cache import release_if_crowded
+from rvsd_jax.backend.code_cache import free_memory_maps
 from rvsd_jax.backend.meshes import on_any_mesh
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,7 +37,7 @@ def entry_point(function: Function) -> Function:
     @wraps(function)
     @standard_promotion
     def call(*args: Any, **kwargs: Any) -> Any:
-        release_if_crowded()
+        free_memory_maps()
         return on_any_mesh(function, args, kwargs)
 
     return cast(Function, call)

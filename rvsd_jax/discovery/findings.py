@@ -8,12 +8,15 @@ from rvsd_jax.discovery.split import Split
 
 
 class Level(NamedTuple):
-    """One of the nested answers that the data support."""
+    """One of the nested answers that the data support.
+
+    Attributes:
+        noise: The relative noise that these blocks imply. Pass it as ``tol`` to get them.
+        sizes: Their sizes from small to large, laid out as the result's own ``sizes`` are.
+    """
 
     noise: float
-    """The relative noise that these blocks imply. Pass it as ``tol`` to get them."""
     sizes: np.ndarray
-    """Their sizes from small to large, laid out as the result's own ``sizes`` are."""
 
 
 class Findings(NamedTuple):

@@ -15,7 +15,7 @@ from rvsd_jax.discovery.precision import DOUBLE, Precision, is_short
 from rvsd_jax.discovery.rivals import levels
 from rvsd_jax.discovery.split import KEEPS_IDENTITY, Kind, Split, rms
 from rvsd_jax.discovery.thresholds import CLEAR, LIGHT, MOST_OPERATORS, UNEVEN
-from rvsd_jax.discovery.verdict import is_blurred, predicted_error, uneven_noise
+from rvsd_jax.discovery.verdict import is_strongly_coupled, predicted_error, uneven_noise
 from rvsd_jax.discovery.views import Scaled, views
 
 
@@ -169,7 +169,7 @@ def _findings(outcome: _Outcome, near: float | None, rng: np.random.Generator) -
         exact,
         classes[-1] + 1 == split.count == np.sum(~zero),
         rung.settled,
-        rung.decided and not is_blurred(fit, ~zero),
+        rung.decided and not is_strongly_coupled(fit, ~zero),
     )
 
 

@@ -228,7 +228,7 @@ def is_collapsed(fit: Fit, noise: float) -> bool:
     )
 
 
-def is_blurred(fit: Fit, among: np.ndarray) -> bool:
+def is_strongly_coupled(fit: Fit, among: np.ndarray) -> bool:
     """Whether two of these blocks are coupled about as strongly as the parts of one block are.
 
     Mixing can sink the couplings inside a small block below white noise, so that it fits as two.

@@ -37,7 +37,15 @@ Core = Literal["optimal", "intersection"]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class CUR:
-    """a ≈ c · u · r, with c = a[:, columns] and r = a[rows]. Both are sparse if ``a`` is."""
+    """a ≈ c · u · r, with c = a[:, columns] and r = a[rows]. Both are sparse if ``a`` is.
+
+    Attributes:
+        c: The chosen columns of ``a``.
+        u: The core between them.
+        r: The chosen rows.
+        rows: Their numbers in ``a``.
+        columns: The numbers of the chosen columns.
+    """
 
     c: Any = field(repr=False)
     u: Array = field(repr=False)

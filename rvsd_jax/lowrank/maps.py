@@ -23,8 +23,11 @@ CHUNK_ENTRIES = 2**19
 class LinearMap:
     """A matrix known by its products with blocks of columns.
 
-    ``matmul`` is a linear JAX function, which may close over traced values. ``rmatmul`` applies
-    the conjugate transpose, and is derived from ``matmul`` if left out.
+    Attributes:
+        matmul: A linear JAX function of a block of columns. It may close over traced values.
+        shape: The numbers of rows and columns.
+        dtype: That of the entries.
+        rmatmul: Applies the conjugate transpose. If left out, it is derived from ``matmul``.
     """
 
     matmul: Callable[[Array], Array]

@@ -47,24 +47,31 @@ _MOST_COLUMNS = 5000
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class PCA:
-    """Rows ≈ mean + scores · components."""
+    """Rows ≈ mean + scores · components.
+
+    Attributes:
+        components: The principal axes, as orthonormal rows whose largest entry is positive.
+        explained_variance: The variance along each axis, with the number of rows less one as the
+            divisor.
+        explained_variance_ratio: The share of the total variance in each component.
+        mean: The mean of the rows.
+        residual: As in ``svd``.
+        ok: As in ``svd``.
+        _mean_terms: Rows that add up to the mean. Rounding may take more from ``mean`` than the
+            data's spread.
+        _deviations: The standard deviations, with 0 for those that are only rounding.
+        data: The input, not copied, for ``scores``.
+    """
 
     components: Array = field(repr=False)
-    """The principal axes, as orthonormal rows whose largest entry is positive."""
     explained_variance: Array
-    """The variance along each axis, with the number of rows less one as the divisor."""
     explained_variance_ratio: Array
     mean: Array = field(repr=False)
     residual: Array
-    """As in ``svd``."""
     ok: Array
-    """As in ``svd``."""
     _mean_terms: Array = field(repr=False)
-    """Rows that add up to the mean. Rounding may take more from ``mean`` than the data's spread."""
     _deviations: Array = field(repr=False)
-    """The standard deviations, with 0 for those that are only rounding."""
     data: Any = field(default=None, repr=False)
-    """The input, not copied, for ``scores``."""
 
     @property
     def scores(self) -> Array:

@@ -38,20 +38,25 @@ TOLERANCE = 1e-4
 @jax.tree_util.register_pytree_with_keys_class
 @dataclass(frozen=True)
 class SVD:
-    """a ≈ u · diag(s) · vt. It unpacks as ``u, s, vt``."""
+    """a ≈ u · diag(s) · vt. It unpacks as ``u, s, vt``.
+
+    Attributes:
+        u: Shape (m, rank), with orthonormal columns.
+        s: The singular values, descending.
+        vt: Shape (rank, n), with orthonormal rows.
+        residual: The largest ‖aᴴ u_i − s_i v_i‖ / s_i, rounding aside; 0 for the exact solver.
+        ok: Whether the data are finite and ``residual`` is within ``tol``.
+        _factors: Two factors of the approximation that stay smooth where singular values tie or
+            vanish. ``dataclasses.replace`` drops them, as it should: they no longer belong to its
+            result.
+    """
 
     u: Array
     s: Array
     vt: Array
     residual: Array
-    """The largest ‖aᴴ u_i − s_i v_i‖ / s_i, rounding aside; 0 for the exact solver."""
     ok: Array
-    """Whether the data are finite and ``residual`` is within ``tol``."""
     _factors: Any = field(default=None, init=False, repr=False)
-    """Two factors of the approximation that stay smooth where singular values tie or vanish.
-
-    ``dataclasses.replace`` drops them, as it should: they no longer belong to its result.
-    """
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[Any, Any]], None]:
         names = (x.name for x in fields(self))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from rvsd_jax.backend.code_cache import release_if_crowded
+from rvsd_jax.backend.code_cache import free_memory_maps
 from rvsd_jax.sweep.schedule import Shape
 
 
@@ -49,7 +49,7 @@ def run_tasks(tasks: list[Task]) -> Iterator[dict[str, np.ndarray]]:
             (shape, numbers, levels), chunk = task, task.chunk
             lowered = tasks[number].lower() if number < len(tasks) else None
             call = following.result()
-            release_if_crowded()  # Here no other thread is compiling.
+            free_memory_maps()  # Here no other thread is compiling.
             following = None if lowered is None else compiler.submit(lowered)
             output = call(*shape.inputs(numbers, levels, chunk))
             while len(numbers):

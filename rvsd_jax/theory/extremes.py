@@ -29,22 +29,22 @@ _SECOND = "the derivative of an extreme eigenvalue or singular value"
 
 
 @jax.custom_jvp
-def with_slope(value: Scalar, a: Matrix, left: Vector, right: Vector) -> Scalar:
+def with_derivative(value: Scalar, a: Matrix, left: Vector, right: Vector) -> Scalar:
     """An eigenvalue or singular value of ``a``, given the derivative Re(leftᴴ da right)."""
     return value
 
 
-@with_slope.defjvp
+@with_derivative.defjvp
 @standard_promotion
-def _with_slope_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
+def _with_derivative_jvp(primals: tuple, tangents: tuple) -> tuple[Scalar, Scalar]:
     left, right = no_derivative(_SECOND, primals[2:], primals[1])
-    return with_slope(*primals), inner(left, matmul(tangents[1], right))
+    return with_derivative(*primals), inner(left, matmul(tangents[1], right))
 
 
 def eigenvalue(a: Matrix, index: int | Integer) -> Scalar:
     """One of the ascending eigenvalues of a small Hermitian matrix."""
     values, vectors = lapack.eigh(a)
-    return with_slope(values[index], a, vectors[:, index], vectors[:, index])
+    return with_derivative(values[index], a, vectors[:, index], vectors[:, index])
 
 
 @jax.custom_jvp
@@ -65,7 +65,7 @@ def smallest_eigenvalue_by_lanczos(a: Matrix) -> Scalar:
     start = probe(a.shape[:1], a.dtype, stream=7)
     vector = top_eigenvector(lambda x: lapack.cholesky_solve(factor, x[None])[0], start, 1e-6, 150)
     value = inner(vector, matmul(lax.stop_gradient(a), vector))
-    return with_slope(value, a, vector, vector)
+    return with_derivative(value, a, vector, vector)
 
 
 def spectral_norm(a: Matrix) -> Scalar:
@@ -80,7 +80,7 @@ def _by_svd(stack: Stack, index: int) -> Scalar:
     a = jnp.pad(a, ((0, max(0, a.shape[1] - len(a))), (0, 0)))
     values, vectors = right_spectrum(a)
     value, right = values[-1 - index], vectors[:, -1 - index]
-    return with_slope(value, a, safe_divide(matmul(lax.stop_gradient(a), right), value), right)
+    return with_derivative(value, a, safe_divide(matmul(lax.stop_gradient(a), right), value), right)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(1,))

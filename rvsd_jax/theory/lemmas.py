@@ -16,11 +16,16 @@ from rvsd_jax.linalg.factors import inverse, simple_eigenvectors
 from rvsd_jax.linalg.inputs import as_inexact, converts
 from rvsd_jax.linalg.no_derivative import no_derivative
 from rvsd_jax.linalg.shapes import Flag, Matrix, Scalar, Vector
-from rvsd_jax.theory.extremes import spectral_norm, with_slope
+from rvsd_jax.theory.extremes import spectral_norm, with_derivative
 
 
 class Link(NamedTuple):
-    """One inequality: where its hypotheses hold, ``measured`` is at most ``bound``."""
+    """One inequality: where its hypotheses hold, ``measured`` is at most ``bound``.
+
+    Attributes:
+        measured: The left side, as computed.
+        bound: The right side.
+    """
 
     measured: Scalar
     bound: Scalar
@@ -147,7 +152,7 @@ def null_space_bound(matrix: ArrayLike, perturbed: ArrayLike, nullity: int) -> N
     both = jnp.pad(jnp.stack([a, b]), ((0, 0), (0, max(0, a.shape[1] - len(a))), (0, 0)))
     (left, _), (values, _), (rows, moved) = jax.vmap(lapack.svd)(both)
     rounding, floor = 4 * max(a.shape) * epsilon(a) * values[0], values[rank]
-    sigma = with_slope(values[rank - 1], both[0], left[:, rank - 1], rows[rank - 1].conj())
+    sigma = with_derivative(values[rank - 1], both[0], left[:, rank - 1], rows[rank - 1].conj())
     bound = null_space_shift(spectral_norm(a - b) + rounding + floor, sigma)
     measured = spectral_norm(matmul(rows[:rank], dagger(moved[rank:])))
     return NullSpaceBound(

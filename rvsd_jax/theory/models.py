@@ -29,16 +29,19 @@ Hardness = Literal["isomorphic", "parallel"]
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Instance(Blocks):
-    """A problem and its answer: the true bases, under the same names as in a decomposition."""
+    """A problem and its answer: the true bases, under the same names as in a decomposition.
+
+    Attributes:
+        operators: The noisy operators, with shape (m, dim V, dim U).
+        clean: The operators before noise.
+        domain: Columns spanning the noisy U, if U lies in a larger space.
+        codomain: Columns spanning the noisy V, if V lies in a larger space.
+    """
 
     operators: Array = field(repr=False)
-    """The noisy operators, with shape (m, dim V, dim U)."""
     clean: Array = field(repr=False)
-    """The operators before noise."""
     domain: Array | None = field(repr=False)
-    """Columns spanning the noisy U, if U lies in a larger space."""
     codomain: Array | None = field(repr=False)
-    """Columns spanning the noisy V, if V lies in a larger space."""
 
     @staticmethod
     @entry_point

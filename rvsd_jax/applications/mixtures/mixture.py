@@ -68,23 +68,31 @@ CAUSES = {
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Mixture(Verdict, Started):
-    """Gaussian components, from the heaviest to the lightest."""
+    """Gaussian components, from the heaviest to the lightest.
+
+    Attributes:
+        weights: Shape (s,), adding up to 1.
+        means: Shape (s, n).
+        covariances: Shape (s, n, n), whatever the model.
+        log_likelihood: The mean over the samples. Without ``polish`` it is NaN if a covariance is
+            not positive.
+        status: An integer from :class:`Status`.
+        decomposition: Of the :func:`mixture_operators`, before any polish; for "auto", of the model
+            that did better; for "low_rank", the clustering's. It is None if there was none, and
+            with polish it has no derivative.
+        start_code: ``start`` as a number, which is 0 for the decomposition.
+        fixed_point: A standardised copy of the samples, and where EM stopped on them, for
+            ``uncertainty``.
+    """
 
     weights: Array
     means: Array = field(repr=False)
     covariances: Array = field(repr=False)
-    """Shape (s, n, n), whatever the model."""
     log_likelihood: Array
-    """The mean over the samples. Without ``polish`` it is NaN if a covariance is not positive."""
     status: Array
     decomposition: Decomposition | None = field(default=None, repr=False)
-    """Of the :func:`mixture_operators`, before any polish; for "auto", of the model that did
-    better; for "low_rank", the clustering's. It is None if there was none, and with polish it has
-    no derivative."""
     start_code: Array | None = field(default=None, repr=False)
-    """``start`` as a number, which is 0 for the decomposition."""
     fixed_point: FixedPoint | None = field(default=None, repr=False)
-    """A standardised copy of the samples, and where EM stopped on them, for ``uncertainty``."""
 
     @property
     @entry_point

@@ -26,7 +26,13 @@ Atoms = Float[Array, "s s"]
 
 
 class Components(NamedTuple):
-    """Gaussians, with ``weights`` (s,), ``means`` (s, n) and ``covariances`` (s, n, n)."""
+    """The parameters of s Gaussians in n dimensions.
+
+    Attributes:
+        weights: Shape (s,).
+        means: Shape (s, n).
+        covariances: Shape (s, n, n).
+    """
 
     weights: Float[Array, " s"]
     means: Float[Array, "s n"]

@@ -31,14 +31,18 @@ from rvsd_jax.lowrank.dense import dominant_basis
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class BlockTerms(Verdict):
-    """Term r is ``cores[r]`` with its first two axes carried by the pair ``factors[r]``."""
+    """Term r is ``cores[r]`` with its first two axes carried by the pair ``factors[r]``.
+
+    Attributes:
+        factors: For each term, orthonormal columns in the first and in the second mode.
+        cores: Shape (L, M, K). For a term (L, L, 1), every slice is a multiple of one matrix.
+        residual: The relative error over the known entries.
+        status: An integer from :class:`Status`.
+    """
 
     factors: list[tuple[Array, Array]] = field(repr=False)
-    """For each term, orthonormal columns in the first and in the second mode."""
     cores: list[Array] = field(repr=False)
-    """Shape (L, M, K). For a term (L, L, 1), every slice is a multiple of one matrix."""
     residual: Array
-    """The relative error over the known entries."""
     status: Array
 
     @property

@@ -43,21 +43,26 @@ from rvsd_jax.lowrank.svd import sign_factors
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class CP(Verdict, Started, tuple[Any, ...]):
-    """A sum of weighted outer products. It is the pair ``weights, factors`` of TensorLy."""
+    """A sum of weighted outer products. It is the pair ``weights, factors`` of TensorLy.
+
+    Attributes:
+        weights: Descending, and positive unless the decomposition is symmetric.
+        factors: For each mode, unit columns.
+        residual: The relative error over the known entries.
+        status: An integer from :class:`Status`.
+        decomposition: Of the :func:`tensor_operators`, before any polish. With polish it has no
+            derivative.
+        start_code: ``start`` as a number, which is 0 for the decomposition.
+        data: The tensor and the mask of its known entries, for the diagnostics.
+    """
 
     weights: Array
-    """Descending, and positive unless the decomposition is symmetric."""
     factors: list[Array] = field(repr=False)
-    """For each mode, unit columns."""
     residual: Array
-    """The relative error over the known entries."""
     status: Array
     decomposition: Decomposition | None = field(default=None, repr=False)
-    """Of the :func:`tensor_operators`, before any polish. With polish it has no derivative."""
     start_code: Array | None = field(default=None, repr=False)
-    """``start`` as a number, which is 0 for the decomposition."""
     data: tuple[Array, Array | None] | None = field(default=None, repr=False)
-    """The tensor and the mask of its known entries, for the diagnostics."""
 
     def __new__(cls, weights: Array, factors: list[Array], *_: Any, **__: Any) -> "CP":
         return tuple.__new__(cls, (weights, factors))

@@ -222,7 +222,8 @@ def search_sparse(
     )
     _require_room(pieces, matrices.dtype)
 
-    part = sum(len(x.starts) for x in pieces if len(x.entries.values)) > 1
+    # A quotient counts twice, for the motifs beside it may be zero blocks and yet show exact data.
+    part = sum(len(x.starts) + x.quotient for x in pieces if len(x.entries.values)) > 1
     search = partial(search_square, kind=kind, tol=tol, rng=rng, precision=precision, part=part)
     work = [float(x.entries.n) ** 3 * x.is_searched + DENSE**2 for x in pieces]
     results = [_search(x, search) for x in progress(pieces, work)]

@@ -21,10 +21,12 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# skmatter, a peer, would pull in an older scikit-learn. It runs on the newest.
 bench: $(VENV)/installed
+	$(BIN)/pip install --quiet --no-deps skmatter
 	$(BIN)/python -m experiments.benchmark
 
-$(VENV)/installed: pyproject.toml
+$(VENV)/installed: pyproject.toml .python-version
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

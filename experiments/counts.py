@@ -99,7 +99,7 @@ def given(trials: int = 1000) -> None:
     for kappa, level in ((100, 1e-4), (1000, 1e-6)):
         truths = [rv.planted(key, (2, 3), kappa=kappa, noise=level) for key in range(trials)]
         outs = [rv.decompose(x.operators, 2, check=False) for x in truths]
-        matches = map(rv.match_blocks, outs, truths)
+        matches = map(rv.match_blocks, outs, truths, strict=True)
         errors = np.nan_to_num([x.distances.max() for x in matches], nan=1)
         ok = np.array([x.ok for x in outs])
         counts = errors < 0.02, ok & (errors < 0.02), ok & (errors > 0.5)

@@ -15,7 +15,7 @@ def _start_on_loopback(host: str) -> None:
     try:
         private: Any = import_module("jaxlib._jax")
         original = private.make_gloo_tcp_collectives
-    except (ImportError, AttributeError):
+    except ImportError, AttributeError:
         jax.distributed.shutdown()
         raise RuntimeError(
             f"the collectives of JAX {jax.__version__} cannot be kept on loopback; on a network "

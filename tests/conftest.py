@@ -14,13 +14,11 @@ jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 # Compiling is most of the suite's time. Set XLA_FLAGS to "" to test fully optimised code.
-QUICK_COMPILE = "--xla_backend_optimization_level=0"
-if jax.__version_info__ < (0, 11):  # XLA stops at a flag that it does not know.
-    QUICK_COMPILE += (
-        " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-        " --xla_llvm_disable_expensive_passes=true --xla_llvm_enable_alias_scope_metadata=false"
-        " --xla_llvm_enable_noalias_metadata=false --xla_llvm_enable_invariant_load_metadata=false"
-    )
+QUICK_COMPILE = (
+    "--xla_backend_optimization_level=0 --xla_cpu_opt_preset=CPU_OPT_PRESET_FAST_COMPILE"
+    " --xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
+    " --xla_cpu_experimental_ynn_fusion_type= --xla_cpu_parallel_codegen_split_count=1"
+)
 os.environ.setdefault("XLA_FLAGS", QUICK_COMPILE)
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")

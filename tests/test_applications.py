@@ -117,7 +117,7 @@ def test_block_terms_recover_each_term(ranks):
         )
     found = rv.block_terms(noisy(rng, sum(terms), 1e-6), ranks)
     assert found.residual < 1e-6
-    assert max(map(relative, found.terms, terms)) < 1e-4
+    assert max(map(relative, found.terms, terms, strict=True)) < 1e-4
 
 
 def test_amino_acids(data, rvsd):

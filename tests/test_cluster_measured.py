@@ -71,7 +71,7 @@ def test_each_uncertainty_is_the_size_of_its_error():
     for seed in range(4):
         x, _, bases = subspaces(seed, (1, 3), 12, each=30)
         found = rv.cluster_subspaces(noisy(np.random.default_rng(seed), x, 0.05), dims=(1, 3))
-        angles = map(scipy.linalg.subspace_angles, map(np.asarray, found.bases), bases)
+        angles = map(scipy.linalg.subspace_angles, map(np.asarray, found.bases), bases, strict=True)
         ratios.append([np.linalg.norm(np.sin(x)) for x in angles] / np.asarray(found.uncertainty))
     assert 0.4 < np.min(ratios) <= np.max(ratios) < 2
 

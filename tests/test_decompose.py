@@ -135,6 +135,21 @@ def test_failures_name_their_cause(method):
     assert status(np.array(twins)) == rv.Status.DEGENERATE
 
 
+@pytest.mark.parametrize("method", ["published", "spectral"])
+def test_multiples_of_one_matrix_have_no_blocks_of_their_own(method):
+    rng = np.random.default_rng(0)
+    for kappa in (1, 1, 3, 10):
+        operators = normal(rng, 4, 1, 1) * conditioned(rng, 3, kappa)
+        assert failure(operators, dims=(1, 2), method=method) == rv.Status.DEGENERATE
+
+
+def test_blocks_along_the_axes_of_a_given_domain():
+    operators = np.array([np.diag([2.0, 0]), np.diag([0, 3.0])])
+    for axes in (np.eye(2), np.eye(2)[::-1]):
+        out = rv.decompose(operators, 2, domain=axes, codomain=axes, method="spectral")
+        assert out.residual < 1e-14
+
+
 def test_large_problems_from_a_poor_start_and_their_failures():
     for seed in range(5, 12):
         truth = plant(seed, (5, 15, 20), m=3, kappa=1e4)

@@ -80,7 +80,7 @@ def test_each_method_is_its_composed_stages():
 def test_refine_takes_any_bases_to_the_least_squares_fit():
     u, residual = least_squares(TRUTH)
     out = rv.refine(TRUTH.operators, rough(TRUTH))
-    assert max(map(distance, out.u_subspaces(), u)) < 1e-8
+    assert max(map(distance, out.u_subspaces(), u, strict=True)) < 1e-8
     assert relative(out.residual, residual) < 1e-9
     assert out.ok and out.floor < out.gap / 10
 
@@ -112,7 +112,7 @@ def test_a_fit_that_runs_out_of_steps_says_so():
 def test_tol_is_the_share_of_the_residual_at_which_the_fit_stops():
     u, residual = least_squares(TRUTH)
     out = rv.refine(TRUTH.operators, rough(TRUTH), tol=0.1)
-    assert 1e-8 < max(map(distance, out.u_subspaces(), u)) < residual
+    assert 1e-8 < max(map(distance, out.u_subspaces(), u, strict=True)) < residual
     exact = plant(0, DIMS)
     assert error(rv.refine(exact.operators, rough(exact), tol=0.1), exact) < 1e-12
 
@@ -122,7 +122,7 @@ def test_another_solver_s_null_space_goes_through_the_remaining_stages():
     vectors = np.linalg.svd(kronecker_form(b))[2][-3:]
     d, e = (np.triu(np.ones((3, 3))) @ vectors).reshape(3, 2, 6, 6).swapaxes(0, 1)
     split = rv.eigen_split(rv.NullSpace(d, e))
-    errors = np.array(list(map(distance, split.u_subspaces(), TRUTH.u)))
+    errors = np.array(list(map(distance, split.u_subspaces(), TRUTH.u, strict=True)))
     np.testing.assert_allclose(rv.match_blocks(split, TRUTH.u).distances, errors, rtol=1e-8)
     assert 1 / 3 < rv.error_estimate(b, split).max() / errors.max() < 3
     own = rv.decompose(b, 3, method=by_scipy)

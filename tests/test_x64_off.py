@@ -163,6 +163,21 @@ def test_clustering():
     assert misclassified(estimators.SubspaceClustering(2).fit_predict(large(x)), labels) == 0
 
 
+def test_the_operators_of_a_clustering():
+    model = rv.planted_subspaces(0, dims=(1, 2), n=4)
+    made = rv.clustering_operators(large(model.points), (1, 2))
+    out = rv.decompose(made.operators, dims=made.dims, domain=made.domain, codomain=made.codomain)
+    assert worst(made.recover(out), model.bases) < 1e-3
+
+
+def test_source_separation(rng):
+    mixing = normal(rng, 2, 2)
+    x = large(rng.laplace(size=(5000, 2)) @ mixing.T)
+    found = rv.separate_sources(x, (1, 1))
+    assert worst(np.asarray(found.mixing).T[:, :, None], mixing.T[:, :, None]) < 0.1
+    assert relative(estimators.SourceSeparation((1, 1)).fit_transform(x), found.sources) < 1e-3
+
+
 def test_tensors(rng):
     factors = normal(rng, 3, 4, 2)
     tensor = large(np.einsum("ia,ja,ka->ijk", *factors))
@@ -210,7 +225,7 @@ def test_pca(rng):
     found = rv.pca(x + 10**12, 3)
     np.testing.assert_allclose(found.explained_variance, peer.explained_variance_, rtol=1e-4)
     for scores in (found.scores, estimators.PCA(3).fit_transform(x + 10**12)):
-        assert max(map(relative, scores.T, peer.transform(x).T)) < 1e-3
+        assert max(map(relative, scores.T, peer.transform(x).T, strict=True)) < 1e-3
 
 
 def shifted(key, shift=0.0):

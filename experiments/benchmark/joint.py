@@ -31,7 +31,9 @@ def eeg(covariances: np.ndarray) -> None:
         covariances[draws],
         "qndiag",
         lambda batch: [qndiag.qndiag(c)[0].T for c in batch],
-        lambda bases: np.mean(list(map(signals.pham_criterion, covariances[draws], bases))),
+        lambda bases: np.mean(
+            list(map(signals.pham_criterion, covariances[draws], bases, strict=True))
+        ),
     )
 
 

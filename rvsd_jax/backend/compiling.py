@@ -1,14 +1,12 @@
 """Shortening the wait for XLA at a first call."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial, wraps
 from typing import Any, cast
 
 import jax
 from jax.extend.core import get_opaque_trace_state
-
-from rvsd_jax.backend.entry import Function
 
 
 def quick_options(optimized: bool = True) -> dict[str, Any]:
@@ -20,8 +18,6 @@ def quick_options(optimized: bool = True) -> dict[str, Any]:
     if jax.default_backend() != "cpu":
         return {}
     options: dict[str, Any] = {"xla_backend_optimization_level": int(optimized)}
-    if jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = False
     return {k: x for k, x in options.items() if k not in os.environ.get("XLA_FLAGS", "")}
 
 
@@ -32,7 +28,9 @@ def is_plain_call() -> bool:
         return here == get_opaque_trace_state()
 
 
-def quick_jit(function: Function, static_argnums: int | Sequence[int] = ()) -> Function:
+def quick_jit[Function: Callable[..., Any]](
+    function: Function, static_argnums: int | Sequence[int] = ()
+) -> Function:
     """``jax.jit`` with the ``quick_options`` in a plain call. JAX allows none in a nested one."""
     jit = partial(jax.jit, function, static_argnums=static_argnums)
     # Asking for the backend at import would start it too early.
@@ -45,7 +43,7 @@ def quick_jit(function: Function, static_argnums: int | Sequence[int] = ()) -> F
     return cast(Function, call)
 
 
-def jit_unless_plain(function: Function) -> Function:
+def jit_unless_plain[Function: Callable[..., Any]](function: Function) -> Function:
     """For a function of compiled parts, which in a plain call compiles only those that it meets."""
     whole = jax.jit(function)
 

@@ -47,9 +47,6 @@ TILED_WORK_SHARE = 0.6
 TRANSPOSE_FROM = 8
 """From this size, XLA's product with a transpose folded in is three times slower than without."""
 
-INLINE_LAPACK_FLOPS = 199_999
-"""jaxlib runs a batch of factorisations on the calling thread up to this estimated cost."""
-
 SERIAL_QR_ENTRIES = 8192
 """Beyond this, OpenBLAS wakes its threads for a rank-one update, and they compete with XLA's."""
 

@@ -2,17 +2,15 @@
 
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 
 from rvsd_jax.backend.code_cache import free_memory_maps
 from rvsd_jax.backend.meshes import on_any_mesh
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 
-
-def standard_promotion(function: Function) -> Function:
+def standard_promotion[Function: Callable[..., Any]](function: Function) -> Function:
     """Trace with JAX's default dtype and rank promotion, however strict the caller's is.
 
     JAX runs a ``custom_jvp`` or ``custom_vmap`` rule after the entry point has returned, so
@@ -27,7 +25,7 @@ def standard_promotion(function: Function) -> Function:
     return cast(Function, call)
 
 
-def entry_point(function: Function) -> Function:
+def entry_point[Function: Callable[..., Any]](function: Function) -> Function:
     """Mark a public function or method that computes with JAX. It goes above ``jax.jit``.
 
     The function then works under strict promotion, on meshes with explicit axes and inside

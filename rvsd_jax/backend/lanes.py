@@ -58,7 +58,7 @@ def in_lanes(function: Callable[..., Any], axes: Sequence[int | None]) -> Callab
         ]
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*items)
         live = jnp.ones(len(arrays[axes.index(0)]), bool)
-        results = _evaluate(jaxpr, list(map(Value, arrays, axes)), live)
+        results = _evaluate(jaxpr, list(map(Value, arrays, axes, strict=True)), live)
         first = [x.array if x.axis == 0 else jnp.moveaxis(x.last(live), -1, 0) for x in results]
         return jax.tree.unflatten(jax.tree.structure(shapes), first)
 
@@ -154,7 +154,7 @@ def _while(equation: Any, values: Values, live: Array) -> Values:
         active, carry = state
         arguments = [*values[middle:fixed], *_values(carry)]
         new = _lasts(_evaluate(body, arguments, active if active.ndim else live), live)
-        new = list(map(partial(_select, active), carry, new)) if active.ndim else new
+        new = list(map(partial(_select, active), carry, new, strict=True)) if active.ndim else new
         return proceeds(new), new
 
     start = _lasts(values[fixed:], live)
@@ -170,7 +170,7 @@ def _cond(equation: Any, values: Values, live: Array) -> Values:
     branches = equation.params["branches"]
     if index.axis is None:
         return _values(lax.switch(index.array, [partial(run, x) for x in branches]))
-    return _values(list(map(partial(_select, index.last(live)), *map(run, branches))))
+    return _values(list(map(partial(_select, index.last(live)), *map(run, branches), strict=True)))
 
 
 def _scan(equation: Any, values: Values, live: Array) -> Values:

@@ -21,8 +21,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
-from rvsd_jax.backend.entry import Function
-
 _inside = ContextVar("inside a maskable function", default=False)
 # Fields of a result that refuse any cotangent. No function's derivative depends on them, but tied
 # to the other arguments they would receive an array of zeros.
@@ -107,7 +105,7 @@ def _any_not_finite(arrays: list[Array]) -> Array:
     return reduce(operator.or_, (jnp.any(~jnp.isfinite(x)) for x in arrays), jnp.asarray(False))
 
 
-def maskable(function: Function) -> Function:
+def maskable[Function: Callable[..., Any]](function: Function) -> Function:
     """Give a trial that failed, and that the loss masks, a gradient of zero in place of NaN.
 
     It goes directly below ``entry_point``. A trial has failed if its result is not ``ok``, or,

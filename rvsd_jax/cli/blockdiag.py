@@ -72,7 +72,7 @@ def _class_lines(result: BlockDiagonalization, types: list[str] | None) -> Itera
     if len(sizes) < len(result.sizes):
         yield "Copies in one class are equivalent: only the sum of their subspaces is unique."
     for j in np.flatnonzero(
-        np.logical_not(True if result.irreducible is None else result.irreducible)
+        ~np.asarray(True if result.irreducible is None else result.irreducible)
     ):
         yield f"A block of size {result.sizes[j]} is too large to search, so it may split further."
 

@@ -133,9 +133,9 @@ def _table(path: Path, drop: Sequence[str], header_line: int | None, square: boo
     left_out = [j for j in labels if any(columns[j]) or (given and given[j])]
     table = without_index(found, given, names, left_out)
     for j in table.places:
-        for row in np.flatnonzero(~np.isfinite(found[j]))[:1]:
+        for at in np.flatnonzero(~np.isfinite(found[j]))[:1]:
             raise ValueError(
-                f"line {data_lines[row]} has {columns[j][row][:40]!r} for {names[j]!r}, which is "
+                f"line {data_lines[at]} has {columns[j][at][:40]!r} for {names[j]!r}, which is "
                 "not a plain finite number; correct it, --drop the column, or name the --header"
             )
     _refuse_summary([columns[j] for j in labels], table.values, data_lines)

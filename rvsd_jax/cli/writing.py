@@ -149,7 +149,9 @@ def draw_blocks(
     widths, heights = (np.bincount(x, minlength=max(map(max, labels)) + 1) for x in labels)
     for x, y, width, height in zip(widths.cumsum(), heights.cumsum(), widths, heights, strict=True):
         corner = (x - width - 0.5, y - height - 0.5)
-        pair[1].add_patch(Rectangle(corner, width, height, fill=False, edgecolor="darkorange"))
+        pair[1].add_patch(
+            Rectangle(corner, int(width), int(height), fill=False, edgecolor="darkorange")
+        )
     pair[1].figure.colorbar(
         image, ax=pair, format="{x:g}", label="largest entry over the operators (relative)"
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,6 @@ from rvsd_jax.linalg.shapes import Flag, Labels, Matrix, Operators, Sizes
 
 Subspaces = Sequence[Any] | Array | np.ndarray
 """A basis of each block: a list of matrices, or an array with one in each slice."""
-SomeBlocks = TypeVar("SomeBlocks", bound="Blocks")
 
 
 def as_columns(a: Any) -> Matrix:
@@ -84,7 +83,7 @@ class Blocks:
 
     @staticmethod
     @entry_point
-    def from_subspaces(u_subspaces: Subspaces, v_subspaces: Subspaces) -> "Blocks":
+    def from_subspaces(u_subspaces: Subspaces, v_subspaces: Subspaces) -> Blocks:
         """Blocks from any basis of each U_j and of each V_j.
 
         Args:
@@ -182,7 +181,9 @@ def check_fit(operators: Operators, blocks: Blocks) -> None:
         raise ValueError("the bases need one label for each column")
 
 
-def in_order(blocks: SomeBlocks, sizes: Sizes | None) -> tuple[SomeBlocks, Array, Array, Flag]:
+def in_order[SomeBlocks: Blocks](
+    blocks: SomeBlocks, sizes: Sizes | None
+) -> tuple[SomeBlocks, Array, Array, Flag]:
     """The blocks in the order of ``sizes``, or else from small to large. Ties keep their order.
 
     Also returns the permutations of the columns of U and of V, and whether the sizes match.

@@ -52,7 +52,7 @@ class NullSpace(HasMargins):
 
     @staticmethod
     @entry_point
-    def of(vectors: ArrayLike, operator: AdjointOperator) -> "NullSpace":
+    def of(vectors: ArrayLike, operator: AdjointOperator) -> NullSpace:
         """The span of null vectors of ``operator.dense()`` that another solver has found.
 
         Args:

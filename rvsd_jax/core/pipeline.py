@@ -133,7 +133,7 @@ def decompose(
         ValueError: A shape or an option is wrong, or the problem cannot fit in memory.
         DecompositionError: The blocks cannot be trusted.
 
-    >>> import rvsd_jax as rv
+    >>> import jax, rvsd_jax as rv
     >>> truth = rv.planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4)
     >>> rv.decompose(truth.operators, 2).sizes.tolist()
     [[2, 2], [3, 3]]

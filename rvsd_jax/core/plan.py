@@ -50,7 +50,7 @@ class Plan(NamedTuple):
         return _MOST_LARGE_STARTS if self.solver == "element" else _MOST_STARTS
 
     @property
-    def for_restarts(self) -> "Plan":
+    def for_restarts(self) -> Plan:
         """Heavy noise hides the blocks of one element, but not those of all s null vectors."""
         affordable = self.num_blocks * self.dim_u**2 <= NULL_VECTOR_ENTRIES
         return (

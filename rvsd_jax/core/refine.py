@@ -83,7 +83,7 @@ def refine(
         ValueError: A shape or an option is wrong.
         DecompositionError: The blocks cannot be trusted.
 
-    >>> import rvsd_jax as rv
+    >>> import jax, rvsd_jax as rv
     >>> truth = rv.planted(jax.random.key(0), dims=(2, 3), kappa=10, noise=1e-4)
     >>> rough = [x + 0.05 for x in truth.u_subspaces()], truth.v_subspaces()
     >>> bool(rv.match_blocks(refine(truth.operators, rough), truth).distances.max() < 1e-3)

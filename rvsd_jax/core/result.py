@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from rvsd_jax.discovery.findings import Level
 from rvsd_jax.linalg.arrays import is_traced
 from rvsd_jax.linalg.failure import fail_unless
 from rvsd_jax.linalg.shapes import Flag, Integer, Operators, Scalar, Weights
-
-Result = TypeVar("Result")
 
 
 class Verdict:
@@ -114,7 +112,7 @@ class DecompositionError(RuntimeError):
         )
 
 
-def checked(
+def checked[Result](
     result: Result,
     answers: tuple[str, ...] = ("u_basis", "v_basis", "blocks"),
     causes: Mapping[Status, str] | None = None,

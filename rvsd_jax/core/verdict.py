@@ -138,7 +138,9 @@ def _has_further_blocks(split: Split, residual: Scalar, uncertainty: Scalar) -> 
     # Unless the form is reduced, ill conditioning alone can make the gap small. It must then be
     # as small as the solver can resolve.
     vanishes = gap < jnp.where(reduced, _VANISHING_GAP, min(4 * resolution, _VANISHING_GAP))
-    unclear = (_ratio(split) > 0.1) | (uncertainty >= TRUSTED) | (reduced & (gap < resolution))
+    # Conditioning shrinks the gap by about the square of the balance, and explains no more.
+    unexplained = reduced | (gap < _VANISHING_GAP * split.balance**2)
+    unclear = (_ratio(split) > 0.1) | (uncertainty >= TRUSTED) | (unexplained & (gap < resolution))
     fits = residual < _GOOD_FIT
     return (vanishes & (unclear | ~fits)) | (unclear & fits & (gap < _NARROW_GAP))
 

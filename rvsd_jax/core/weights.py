@@ -23,7 +23,7 @@ def check_weights(operators: Any, weights: Any) -> tuple[Operators, Weights]:
             f"weights must hold one real number for each of the {len(operators)} operators, "
             f"not {array.dtype} of shape {array.shape}"
         )
-    if not is_traced(array) and not np.all((np.asarray(array) > 0) & np.isfinite(array)):
+    if not is_traced(array) and not all(0 < x < np.inf for x in np.asarray(array)):
         raise ValueError("weights must be positive and finite; to ignore an operator, remove it")
     return operators, array
 

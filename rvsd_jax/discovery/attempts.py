@@ -1,5 +1,6 @@
 """The best split of one block: fit each proposal in each frame, and weigh its evidence."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ class Attempt(NamedTuple):
 
     @property
     def convincing(self) -> bool:
-        return self.evidence > -np.log(CHANCE) and self.contrast < LARGEST_NOISE
+        return self.evidence > -math.log(CHANCE) and self.contrast < LARGEST_NOISE
 
     @property
     def basis_entries(self) -> float:

@@ -33,7 +33,7 @@ class Pairs(NamedTuple):
     sign: int
 
     @staticmethod
-    def of(operators: np.ndarray, kind: Kind, sign: int) -> "Pairs":
+    def of(operators: np.ndarray, kind: Kind, sign: int) -> Pairs:
         _, dim_v, dim_u = operators.shape
         return Pairs(kind, dim_u, dim_v, np.result_type(operators, float), sign)
 

@@ -21,14 +21,14 @@ class Entries(NamedTuple):
     n: int
 
     @staticmethod
-    def of(matrices: MatrixSet) -> "Entries":
+    def of(matrices: MatrixSet) -> Entries:
         """The entries of sparse matrices, each divided by the largest of its matrix."""
         flat = matrices.given.tocoo()
         which, (rows, columns) = flat.row, divmod(flat.col, matrices.n)
         values = flat.data / np.where(matrices.largest > 0, matrices.largest, 1)[which]
         return Entries(which, rows, columns, values, matrices.n).take(values != 0)
 
-    def take(self, chosen: Any) -> "Entries":
+    def take(self, chosen: Any) -> Entries:
         which, rows, columns, values = (x[chosen] for x in self[:4])
         return Entries(which, rows, columns, values, self.n)
 
@@ -54,7 +54,7 @@ class Entries(NamedTuple):
         flat = scipy.sparse.csr_array((self.values, (which, places)), (len(present), self.n**2))
         return MatrixSet(flat if self.n**2 > DENSE else flat.toarray(), self.n)
 
-    def _times(self, basis: Any) -> "Entries":
+    def _times(self, basis: Any) -> Entries:
         """(B_i · basis)ᵀ for all i, by one product with the rows that have entries."""
         lines, which = np.unique(self.which.astype(np.int64) * self.n + self.rows, False, True)
         tall = scipy.sparse.csr_array((self.values, (which, self.columns)), (len(lines), self.n))
@@ -62,7 +62,7 @@ class Entries(NamedTuple):
         matrix, row = divmod(lines[product.row], self.n)
         return Entries(matrix, product.col, row, product.data, self.n)
 
-    def transformed(self, basis: Any, rounding: float) -> "Entries":
+    def transformed(self, basis: Any, rounding: float) -> Entries:
         """basisᵀ B_i basis for a real sparse basis, less the entries that cancel."""
         result = self
         for _ in range(2):
@@ -70,7 +70,7 @@ class Entries(NamedTuple):
             result = result.take(np.abs(result.values) > rounding)
         return result
 
-    def split(self, order: np.ndarray, sizes: np.ndarray) -> Iterator["Entries"]:
+    def split(self, order: np.ndarray, sizes: np.ndarray) -> Iterator[Entries]:
         """The diagonal blocks of these sizes, once the coordinates are put in this order.
 
         Each block's entries are sorted, so equal blocks have equal arrays.

@@ -95,7 +95,7 @@ class Graph(NamedTuple):
     """The sum of squares of the couplings between each two eigenspaces."""
 
     @staticmethod
-    def of(matrices: Algebra, rng: np.random.Generator) -> "Graph":
+    def of(matrices: Algebra, rng: np.random.Generator) -> Graph:
         spectrum, basis, spaces = _eigenspaces(matrices, rng)
         coupling = dagger(basis) @ (matrices.random(rng) @ basis)
         weights = block_sums(abs2(coupling), spaces, spaces)

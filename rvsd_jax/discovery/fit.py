@@ -149,7 +149,7 @@ class Fit:
         freedom = freedom + freedom.T + np.eye(len(freedom))
         return np.sqrt((self.couplings + self.couplings.T) / freedom)
 
-    def step(self, damping: float) -> "Fit":
+    def step(self, damping: float) -> Fit:
         """One step. Its damping follows the misfit, so equivalent blocks do not drift together."""
         split, pairs = self.split, self.problem.pairs
         if self.least_squares:

@@ -22,7 +22,7 @@ class Frame(NamedTuple):
     """The size that white noise of size 1 in the B_i has in these operators, at most."""
 
     @staticmethod
-    def of(operators: np.ndarray) -> "Frame":
+    def of(operators: np.ndarray) -> Frame:
         whole = Split.whole(operators)
         return Frame(operators, whole.rows, whole.basis, 1.0)
 

@@ -16,7 +16,7 @@ class Directions(NamedTuple):
     columns: np.ndarray
 
     @staticmethod
-    def of(operators: np.ndarray) -> "Directions":
+    def of(operators: np.ndarray) -> Directions:
         tall = operators.reshape(-1, operators.shape[2])
         _, values, vectors = np.linalg.svd(triangular_factor(tall))
         values = np.pad(values, (0, len(vectors) - len(values)))

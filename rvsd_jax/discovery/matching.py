@@ -76,7 +76,7 @@ class _Eigenvectors:
             loops.append(dagger(left) @ (block.rows @ image))
         return np.array(loops)
 
-    def turn_to(self, first: "_Eigenvectors") -> np.ndarray | None:
+    def turn_to(self, first: _Eigenvectors) -> np.ndarray | None:
         """The unitary matrix that turns this block into the first, if there is one."""
         spectra = self.graph.spectrum, first.graph.spectrum
         if not np.array_equal(self.widths, first.widths) or rms(np.subtract(*spectra)) > EXACT:

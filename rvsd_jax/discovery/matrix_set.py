@@ -47,7 +47,7 @@ class MatrixSet:
         self.scales = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
 
     @staticmethod
-    def of(matrices: np.ndarray) -> "MatrixSet":
+    def of(matrices: np.ndarray) -> MatrixSet:
         return MatrixSet(matrices.reshape(len(matrices), -1), matrices.shape[1])
 
     def __len__(self) -> int:
@@ -65,7 +65,7 @@ class MatrixSet:
     def each(self) -> list[scipy.sparse.csr_array]:
         """Sparse matrices as given."""
         flat, shape = self.given, (self.n, self.n)
-        parts = map(slice, flat.indptr[:-1], flat.indptr[1:])
+        parts = map(slice, flat.indptr[:-1], flat.indptr[1:], strict=True)
         return [
             scipy.sparse.csr_array((flat.data[x], divmod(flat.indices[x], self.n)), shape)
             for x in parts

@@ -76,7 +76,7 @@ def from_eigenvectors(problem: Problem, noise: float, rng: np.random.Generator) 
     basis = spaces.basis(labels)
     if _is_collapsed(basis, kind, ROUNDING**2):
         return
-    rows = np.linalg.inv(to_v @ basis) if kind == "equivalence" else dagger(basis)
+    rows = dagger(basis) if to_v is None else np.linalg.inv(to_v @ basis)
     finest = _fit(problem, Split(basis, rows, np.sort(labels), np.sort(labels)))
     couplings = np.maximum(finest.pair_noise, noise)
     lengths = np.append(strongest_links(couplings), 1)
@@ -211,7 +211,7 @@ def rules_out_quiet_splits(
         # Rectangular blocks can make a pencil singular, and then noise sets its eigenvalues.
         if to_v is not None and CLEAR * noise * np.linalg.norm(np.linalg.inv(to_v)) > 1:
             return False
-        values, basis = (np.linalg.eigh if kind == "orthogonal" else np.linalg.eig)(element)
+        values, basis = np.linalg.eigh(element) if kind == "orthogonal" else np.linalg.eig(element)
         image = traceless(_combination(operators, kind, rng)[None], kind)[0] @ basis
         if kind == "orthogonal":
             moved = dagger(basis) @ image

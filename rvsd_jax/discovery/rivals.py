@@ -22,7 +22,7 @@ class _Answer(NamedTuple):
     attempt: Attempt
 
     @staticmethod
-    def starting_at(first: Attempt, rng: np.random.Generator) -> "_Answer":
+    def starting_at(first: Attempt, rng: np.random.Generator) -> _Answer:
         rungs = climb(first, first.view.floor, True, rng)
         fit = rungs[0].fit
         odds = max(first.evidence, evidence(fit, first.view.floor))
@@ -42,7 +42,7 @@ def _disputes(rival: Attempt, answer: Attempt) -> bool:
         chance = chance_ratio(there.freedom * share, rival.fit.freedom * share) / UNEVEN
         if there.noise <= max(chance * rival.fit.noise, rival.view.floor):
             return False
-        return carried(rival, answer.view).evidence < rival.evidence + _DECISIVE
+        return bool(carried(rival, answer.view).evidence < rival.evidence + _DECISIVE)
     except np.linalg.LinAlgError:  # The blocks run into each other there.
         return False
 

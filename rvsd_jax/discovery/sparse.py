@@ -111,7 +111,7 @@ def _pieces(
     starts = (np.cumsum(sizes) - sizes).tolist()
     for j, part in enumerate(entries.split(order, sizes)):
         key = part.n, *(x.tobytes() for x in part[:4])
-        piece = pieces.setdefault(key, Piece(part, [], irreducible[j], quotient[j]))
+        piece = pieces.setdefault(key, Piece(part, [], bool(irreducible[j]), bool(quotient[j])))
         piece.starts.append(starts[j])
     return basis.tocsc()[:, order], list(pieces.values())
 

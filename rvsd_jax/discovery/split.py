@@ -24,7 +24,7 @@ class Split(NamedTuple):
     v_labels: np.ndarray
 
     @staticmethod
-    def whole(operators: np.ndarray) -> "Split":
+    def whole(operators: np.ndarray) -> Split:
         """One block."""
         u, v = (np.eye(n, dtype=operators.dtype) for n in operators.shape[:0:-1])
         return Split(u, v, np.zeros(len(u), int), np.zeros(len(v), int))
@@ -46,13 +46,13 @@ class Split(NamedTuple):
         """Which entries of a transformed operator lie on the blocks."""
         return self.v_labels[:, None] == self.u_labels
 
-    def relabelled(self, numbers: np.ndarray) -> "Split":
+    def relabelled(self, numbers: np.ndarray) -> Split:
         """With block j renamed to ``numbers[j]``. Blocks that share a number are merged."""
         u_labels, v_labels = numbers[self.u_labels], numbers[self.v_labels]
         u, v = np.argsort(u_labels, kind="stable"), np.argsort(v_labels, kind="stable")
         return Split(self.basis[:, u], self.rows[v], u_labels[u], v_labels[v])
 
-    def refined(self, inner: dict[int, "Split"]) -> "Split":
+    def refined(self, inner: dict[int, Split]) -> Split:
         """With some blocks split further, each in its own coordinates."""
         basis, rows = self.basis.copy(), self.rows.copy()
         u_labels, v_labels, first = self.u_labels.copy(), self.v_labels.copy(), 0
@@ -65,7 +65,7 @@ class Split(NamedTuple):
             first += inner[j].count if j in inner else 1
         return Split(basis, rows, u_labels, v_labels)
 
-    def normalized(self, kind: Kind) -> "Split":
+    def normalized(self, kind: Kind) -> Split:
         """With orthonormal columns in each block, and the rows that the kind ties to them.
 
         White noise then stays white in each block of ``rows @ B_i @ basis``, but for the length

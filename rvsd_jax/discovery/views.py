@@ -27,7 +27,7 @@ class Scaled(NamedTuple):
     sizes: np.ndarray
 
     @staticmethod
-    def of(operators: np.ndarray, sizes: np.ndarray) -> "Scaled":
+    def of(operators: np.ndarray, sizes: np.ndarray) -> Scaled:
         """Operators that were divided by ``sizes``, with their channels as given."""
         return Scaled(operators, np.ones(operators.shape[1]), np.ones(operators.shape[2]), sizes)
 
@@ -38,7 +38,7 @@ class Scaled(NamedTuple):
         gain = rms(self.left) * rms(self.right) * rms(1 / self.sizes)
         return precision.relative + precision.absolute * gain
 
-    def without_units(self, kind: Kind, precision: Precision) -> "Scaled":
+    def without_units(self, kind: Kind, precision: Precision) -> Scaled:
         """With all channels equally strong, but those that are dead. Itself if they nearly are."""
         if kind == "orthogonal":
             return self

@@ -39,7 +39,7 @@ class SubspaceClustering(ClusterMixin, BaseEstimator):
         self.random_state = random_state
 
     @in_double_precision
-    def fit(self, X: Any, y: Any = None) -> "SubspaceClustering":
+    def fit(self, X: Any, y: Any = None) -> SubspaceClustering:
         x, key = checked_rows(self, X), key_from(self.random_state)
         found = cluster_subspaces(
             x, self.n_clusters, dims=self.dims, affine=self.affine, key=key, check=False

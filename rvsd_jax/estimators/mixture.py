@@ -34,7 +34,7 @@ class GaussianMixture(DensityMixin, BaseEstimator):
         self.random_state = random_state
 
     @in_double_precision
-    def fit(self, X: Any, y: Any = None) -> "GaussianMixture":
+    def fit(self, X: Any, y: Any = None) -> GaussianMixture:
         x, key = checked_rows(self, X), key_from(self.random_state)
         if self.n_components is None:
             found = self._least_bic(x, key)

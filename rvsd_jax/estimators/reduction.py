@@ -59,7 +59,7 @@ class PCA(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _AcceptsSparse):
         self.mode = mode
 
     @in_double_precision
-    def fit(self, X: Any, y: Any = None) -> "PCA":
+    def fit(self, X: Any, y: Any = None) -> PCA:
         x = checked_rows(self, X, accept_sparse="csr", ensure_min_samples=2)
         rank: Any = min(x.shape) if self.n_components is None else self.n_components
         if isinstance(rank, Real) and not isinstance(rank, Integral):
@@ -102,7 +102,7 @@ class CUR(SelectorMixin, _AcceptsSparse):
         self.random_state = random_state
 
     @in_double_precision
-    def fit(self, X: Any, y: Any = None) -> "CUR":
+    def fit(self, X: Any, y: Any = None) -> CUR:
         x = checked_rows(self, X, accept_sparse="csr")
         if self.n_components is not None and self.n_components > min(x.shape):
             raise ValueError(

@@ -38,7 +38,7 @@ class SourceSeparation(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEs
         self.random_state = random_state
 
     @in_double_precision
-    def fit(self, X: Any, y: Any = None) -> "SourceSeparation":
+    def fit(self, X: Any, y: Any = None) -> SourceSeparation:
         x, key = checked_rows(self, X, ensure_min_samples=2), key_from(self.random_state)
         found = separate_sources(x, self.sizes, statistic=self.statistic, count=self.count, key=key)
         self.components_, self.mixing_, self.mean_, self.groups_, self.uncertainty_ = map(

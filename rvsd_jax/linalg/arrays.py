@@ -1,7 +1,7 @@
 """Products at full precision and other small array helpers."""
 
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +12,12 @@ from rvsd_jax.backend import cpu
 from rvsd_jax.backend.lane_rules import product
 from rvsd_jax.backend.lanes import with_lane_rule
 
-Tree = TypeVar("Tree")
-Either = TypeVar("Either", Array, np.ndarray)
-
 # A GPU multiplies float32 in TF32 (three digits) unless each product asks for more.
 matmul = partial(jnp.matmul, precision=lax.Precision.HIGHEST)
 einsum = partial(jnp.einsum, precision=lax.Precision.HIGHEST)
 
 
-def dagger(a: Either) -> Either:
+def dagger[Either: (Array, np.ndarray)](a: Either) -> Either:
     """The conjugate transpose of the last two axes."""
     return a.swapaxes(-1, -2).conj()
 
@@ -33,12 +30,12 @@ def cross(a: Array, b: Array) -> Array:
     return matmul(lax.optimization_barrier(dagger(a)), b)
 
 
-def abs2(a: Either) -> Either:
+def abs2[Either: (Array, np.ndarray)](a: Either) -> Either:
     """|a|², which unlike ``abs(a) ** 2`` is smooth at zero."""
     return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a * a
 
 
-def row_products(a: Either, b: Either) -> Either:
+def row_products[Either: (Array, np.ndarray)](a: Either, b: Either) -> Either:
     """The outer product of each row of ``a`` with the same row of ``b``, flattened."""
     return (a[:, :, None] * b[:, None, :]).reshape(len(a), -1)
 
@@ -79,12 +76,12 @@ def poisoned(a: Array, ok: Array) -> Array:
     return a * jnp.where(ok, 1, jnp.nan).astype(a.dtype)
 
 
-def add_scaled(a: Tree, scale: Array | float, b: Tree) -> Tree:
+def add_scaled[Tree](a: Tree, scale: Array | float, b: Tree) -> Tree:
     """a + scale · b for pytrees."""
     return jax.tree.map(lambda x, y: x + scale * y, a, b)
 
 
-def select(condition: Array, a: Tree, b: Tree) -> Tree:
+def select[Tree](condition: Array, a: Tree, b: Tree) -> Tree:
     """``jnp.where`` for pytrees."""
     return jax.tree.map(partial(jnp.where, condition), a, b)
 

@@ -117,8 +117,8 @@ def _with_batch_rule(function: Function, rule: Callable[[_Batch], Any]) -> Funct
 
             leaves, structure = jax.tree.flatten(args)
             before, now = mapped or (False,) * len(leaves), jax.tree.leaves(batched)
-            args = jax.tree.unflatten(structure, map(widened, leaves, before, now))
-            results = over((size, *shape), tuple(map(max, before, now)))(*args)
+            args = jax.tree.unflatten(structure, map(widened, leaves, before, now, strict=True))
+            results = over((size, *shape), tuple(map(max, before, now, strict=True)))(*args)
             return results, jax.tree.map(lambda _: True, results)
 
         return jax.jit(call)

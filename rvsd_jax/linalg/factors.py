@@ -127,10 +127,13 @@ def orthonormal(a: Matrix, labels: Labels | None = None) -> Matrix:
     return 1.5 * q - matmul(q, jnp.where(_same_label(labels), cross(q, q), 0)) / 2
 
 
-def orient(a: Matrix, labels: Labels | None = None) -> Matrix:
-    """An orthonormal basis of each group's span that depends, smoothly, on the span alone."""
+def orient(a: Matrix, labels: Labels | None = None, stream: int = 1) -> Matrix:
+    """An orthonormal basis of each group's span that depends, smoothly, on the span alone.
+
+    In coordinates that one ``stream`` has set, its probe is no longer generic: use another.
+    """
     q = orthonormal(a, labels)
-    overlap = jnp.where(_same_label(labels), cross(q, probe(q.shape, q.dtype, stream=1)), 0)
+    overlap = jnp.where(_same_label(labels), cross(q, probe(q.shape, q.dtype, stream)), 0)
     return matmul(q, orthonormal(overlap, labels))
 
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import jax
 
-from rvsd_jax.linalg.arrays import Tree, is_traced, poisoned
+from rvsd_jax.linalg.arrays import is_traced, poisoned
 
 
-def fail_unless(ok: Any, answers: Tree, error: Callable[[], Exception]) -> Tree:
+def fail_unless[Tree](ok: Any, answers: Tree, error: Callable[[], Exception]) -> Tree:
     """The ``answers`` if ``ok``. Otherwise raise ``error()``, or, under a trace, make them NaN."""
     if is_traced(ok, answers):
         return jax.tree.map(lambda x: poisoned(x, ok), answers)

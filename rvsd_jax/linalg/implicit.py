@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.linalg.arrays import Tree, add_scaled, inner, poisoned, tolerance
+from rvsd_jax.linalg.arrays import add_scaled, inner, poisoned, tolerance
 from rvsd_jax.linalg.krylov import conjugate_gradients
 
 _MOST_TERMS = 10_000
@@ -15,7 +15,7 @@ _MOST_TERMS = 10_000
 Solver = Callable[[Callable[[Any], Any], Any], Any]
 
 
-def self_adjoint_solve(apply: Callable[[Tree], Tree], b: Tree, solve: Solver) -> Tree:
+def self_adjoint_solve[Tree](apply: Callable[[Tree], Tree], b: Tree, solve: Solver) -> Tree:
     """Solve ``apply(x) = b`` for a self-adjoint map, differentiably in both.
 
     ``solve(apply, b)`` need only be right at the present values: it is never differentiated.
@@ -30,7 +30,7 @@ def self_adjoint_solve(apply: Callable[[Tree], Tree], b: Tree, solve: Solver) ->
     return lax.custom_linear_solve(apply, b, solve, solve_transposed)
 
 
-def as_root(equation: Callable[[Tree], Tree], solution: Tree, solve: Solver) -> Tree:
+def as_root[Tree](equation: Callable[[Tree], Tree], solution: Tree, solve: Solver) -> Tree:
     """Return a known root of ``equation``, with its derivatives in what the equation closes over.
 
     The Jacobian of the equation at the root must be self-adjoint, and ``solve`` inverts it.
@@ -43,7 +43,7 @@ def as_root(equation: Callable[[Tree], Tree], solution: Tree, solve: Solver) -> 
     )
 
 
-def as_fixed_point(update: Callable[[Tree], Tree], point: Tree) -> Tree:
+def as_fixed_point[Tree](update: Callable[[Tree], Tree], point: Tree) -> Tree:
     """Return a known attracting fixed point, with its derivatives in what ``update`` closes over.
 
     They are the Neumann series of the update's Jacobian, or NaN if that does not converge.
@@ -75,7 +75,7 @@ def as_fixed_point(update: Callable[[Tree], Tree], point: Tree) -> Tree:
     )
 
 
-def solve_to_rounding(
+def solve_to_rounding[Tree](
     apply: Callable[[Tree], Tree],
     b: Tree,
     precondition: Callable[[Tree], Tree],

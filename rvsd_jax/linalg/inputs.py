@@ -9,7 +9,7 @@ import inspect
 import numbers
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +18,6 @@ import scipy.sparse
 from jax import Array
 
 from rvsd_jax.linalg.limits import require_memory
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def working_dtype(dtype: Any) -> np.dtype:
@@ -115,7 +113,7 @@ def rounded(array: np.ndarray, name: str) -> np.ndarray:
     return result
 
 
-def converts(*names: str) -> Callable[[Function], Function]:
+def converts[Function: Callable[..., Any]](*names: str) -> Callable[[Function], Function]:
     """Put above ``jax.jit``, so that these arguments pass the door before JAX converts them."""
 
     def decorate(function: Function) -> Function:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from rvsd_jax.linalg.arrays import Tree, add_scaled, inner, safe_divide
+from rvsd_jax.linalg.arrays import add_scaled, inner, safe_divide
 from rvsd_jax.linalg.batching import anywhere
 
 
@@ -43,7 +43,7 @@ def _step(
     )
 
 
-def conjugate_gradients(
+def conjugate_gradients[Tree](
     apply: Callable[[Tree], Tree],
     b: Tree,
     *,

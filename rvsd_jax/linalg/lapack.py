@@ -1,11 +1,5 @@
-"""Factorisations of one matrix that are safe under ``vmap``. None has a derivative.
+"""Factorisations of one matrix. None has a derivative."""
 
-Before version 0.11.2, jaxlib spreads a batch of more than 2e5 estimated flops over its
-thread pool and blocks until it is done, so two independent calls can wait on each other for
-ever. Every factorisation in the package comes through here and stays below that threshold.
-"""
-
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,27 +9,12 @@ from jax import lax
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import eye_like, matmul
-from rvsd_jax.linalg.batching import chunked
 from rvsd_jax.linalg.shapes import Matrix, Scalar, Vector
 
 
-def _kernel(flops: float) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Wrap a kernel that jaxlib costs at most ``flops`` · rows · columns · min(rows, columns)."""
-
-    def size(*args: jax.ShapeDtypeStruct) -> int | None:
-        if jax.__version_info__ >= (0, 11, 2):
-            return None
-        rows, columns = (max(a.shape[axis] for a in args) for axis in (0, 1))
-        complex_factor = 3 if jnp.issubdtype(args[0].dtype, jnp.complexfloating) else 1
-        return int(
-            cpu.INLINE_LAPACK_FLOPS / (flops * complex_factor * rows * columns * min(rows, columns))
-        )
-
-    def wrap(function: Callable[..., Any]) -> Callable[..., Any]:
-        call = chunked(function, size)
-        return lambda *args: call(*lax.stop_gradient(args))
-
-    return wrap
+def _kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    call = jax.jit(function)
+    return lambda *args: call(*lax.stop_gradient(args))
 
 
 def _finite(a: Matrix) -> Matrix:
@@ -43,20 +22,20 @@ def _finite(a: Matrix) -> Matrix:
     return jnp.where(jnp.isfinite(a), a, 0)
 
 
-@_kernel(1)
+@_kernel
 def cholesky(a: Matrix) -> Matrix:
     """The upper factor R of a Hermitian a = Rᴴ R; NaN unless it is positive definite."""
     # LAPACK stores columns, so these transposes are the ones that move no data.
     return lax.linalg.cholesky(lax.optimization_barrier(a).T, symmetrize_input=False).T
 
 
-@_kernel(1)
+@_kernel
 def cholesky_solve(factor: Matrix, rows: Matrix) -> Matrix:
     """Solve Rᴴ R x = b for each row b."""
     return jax.scipy.linalg.cho_solve((factor.T, True), rows.T.conj()).T.conj()
 
 
-@_kernel(1)
+@_kernel
 def inverse_cholesky(a: Matrix) -> Matrix:
     """The upper triangular T with Tᴴ a T = I; NaN unless ``a`` is positive definite."""
     factor = lax.linalg.cholesky(a, symmetrize_input=False)
@@ -65,19 +44,19 @@ def inverse_cholesky(a: Matrix) -> Matrix:
     )
 
 
-@_kernel(1)
+@_kernel
 def inverse(a: Matrix) -> Matrix:
     """The inverse by LU with partial pivoting."""
     return jnp.linalg.inv(a)
 
 
-@_kernel(1)
+@_kernel
 def log_determinant(a: Matrix) -> Scalar:
     """log |det a|, by LU."""
     return jnp.sum(jnp.log(jnp.abs(jnp.diagonal(lax.linalg.lu(a)[0]))))
 
 
-@_kernel(4)
+@_kernel
 def _householder(a: Matrix) -> tuple[Matrix, Matrix]:
     q, r = jnp.linalg.qr(a)
     return q, r
@@ -97,20 +76,20 @@ def qr(a: Matrix) -> tuple[Matrix, Matrix]:
     return jnp.concatenate([panels.reshape(-1, columns), top[count * columns :]]), r
 
 
-@_kernel(10)
+@_kernel
 def eigh(a: Matrix) -> tuple[Vector, Matrix]:
     """Ascending eigenvalues and eigenvectors of a Hermitian matrix."""
     vectors, values = lax.linalg.eigh(_finite(a), symmetrize_input=False)
     return values, vectors
 
 
-@_kernel(10)
+@_kernel
 def eigvalsh(a: Matrix) -> Vector:
     """Ascending eigenvalues of a Hermitian matrix."""
     return lax.linalg.eigh(_finite(a), symmetrize_input=False)[1]
 
 
-@_kernel(10)
+@_kernel
 def _tridiagonal(a: Matrix) -> tuple[Vector, Vector]:
     return lax.linalg.tridiagonal(_finite(a))[1:3]
 
@@ -123,7 +102,7 @@ def eigenvalue(a: Matrix, index: int) -> Scalar:
     )[0]
 
 
-@_kernel(30)
+@_kernel
 def eig(a: Matrix) -> tuple[Vector, Matrix]:
     """Eigenvalues and right eigenvectors of a general matrix."""
     # geev rescales a very large or small matrix, and that of SciPy 1.17 leaves the values rescaled.
@@ -134,7 +113,7 @@ def eig(a: Matrix) -> tuple[Vector, Matrix]:
     return values * scale.astype(values.dtype), vectors
 
 
-@_kernel(math.inf)  # jaxlib spreads even two small SVDs over threads.
+@_kernel
 def svd(a: Matrix) -> tuple[Matrix, Vector, Matrix]:
     """The reduced singular value decomposition (u, s, vᴴ)."""
     u, s, vh = jnp.linalg.svd(_finite(a), full_matrices=False)

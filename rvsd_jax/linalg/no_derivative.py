@@ -15,7 +15,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from rvsd_jax.backend.entry import standard_promotion
-from rvsd_jax.linalg.arrays import Tree
 
 
 @standard_promotion
@@ -51,7 +50,7 @@ def _refuse_jvp(
     return _refuse(name, *primals), jnp.full_like(primals[0], 1) * tangent.astype(primals[0].dtype)
 
 
-def no_derivative(name: str, values: Tree, sources: Any) -> Tree:
+def no_derivative[Tree](name: str, values: Tree, sources: Any) -> Tree:
     """The ``values``, which depend on the arrays ``sources`` but have no derivative in them.
 
     A gradient that depends on one of them raises TypeError, with ``name`` in the message.

@@ -92,7 +92,7 @@ class HostRows:
         """Some hundreds of evenly spaced rows."""
         return self[:: max(1, self.shape[0] // _SAMPLE)]
 
-    def along(self, basis: Array) -> "HostRows":
+    def along(self, basis: Array) -> HostRows:
         return replace(self, basis=double_precision(basis))
 
     def on_device(self) -> Array:

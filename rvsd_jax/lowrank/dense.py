@@ -25,6 +25,5 @@ def dominant_basis(a: Array, rank: int) -> tuple[Array, Array]:
     The basis is a smooth function of the subspace, not the singular vectors themselves.
     """
     values, vectors = right_spectrum(dagger(a))
-    return orient(
-        moving_subspace(lambda x: matmul(a, cross(a, x)), vectors, values**2, rank)
-    ), values
+    basis = moving_subspace(lambda x: matmul(a, cross(a, x)), vectors, values**2, rank)
+    return orient(basis, stream=50), values

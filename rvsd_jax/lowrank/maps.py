@@ -59,7 +59,7 @@ class Map:
         return np.dtype(jax.dtypes.canonicalize_dtype((self.free or self.data).dtype))
 
     @property
-    def adjoint(self) -> "Map":
+    def adjoint(self) -> Map:
         return replace(self, flipped=not self.flipped)
 
     @property

@@ -109,7 +109,7 @@ class PCA:
         scores = scores * self._deviations[..., None, :] if whiten else scores
         return matmul(scores, self.components) + self.mean[..., None, :]
 
-    def leading(self, rank: int) -> "PCA":
+    def leading(self, rank: int) -> PCA:
         """The same analysis with only the first ``rank`` components."""
         names = "explained_variance", "explained_variance_ratio", "_deviations"
         kept = {name: getattr(self, name)[..., :rank] for name in names}

@@ -63,7 +63,7 @@ class SVD:
         return [(jax.tree_util.GetAttrKey(name), getattr(self, name)) for name in names], None
 
     @classmethod
-    def tree_unflatten(cls, _: None, children: Any) -> "SVD":
+    def tree_unflatten(cls, _: None, children: Any) -> SVD:
         return _with_factors(cls(*children[:-1]), children[-1])
 
     def __iter__(self) -> Iterator[Array]:

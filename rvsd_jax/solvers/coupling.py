@@ -47,7 +47,7 @@ class Coupling(NamedTuple):
         """(I − ΦᴴΦ)(D̂)."""
         return d - self.backward(self.forward(d))
 
-    def astype(self, dtype: Any) -> "Coupling":
+    def astype(self, dtype: Any) -> Coupling:
         return Coupling(*(x.astype(dtype) for x in self))
 
     def dense_schur(self, shift: float) -> Matrix:
@@ -72,7 +72,7 @@ class QuickCoupling(NamedTuple):
     tiles: tuple[Array, Array] | None = None
 
     @staticmethod
-    def of(exact: Coupling, tiling: Tiling | None) -> "QuickCoupling":
+    def of(exact: Coupling, tiling: Tiling | None) -> QuickCoupling:
         """For the coupling of block-diagonal operators."""
         if tiling is None:
             return QuickCoupling(exact, None)

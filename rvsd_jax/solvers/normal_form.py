@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from rvsd_jax.backend import cpu
-from rvsd_jax.linalg.arrays import Tree, inner, matmul, probe
+from rvsd_jax.linalg.arrays import inner, matmul, probe
 from rvsd_jax.linalg.shapes import Flag, Matrix, OnU, OnV, Scalar, Stack, Vector
 from rvsd_jax.linalg.stacks import (
     dimensions,
@@ -35,7 +35,7 @@ class FullForm:
     coupling: Coupling
 
     @staticmethod
-    def of(stack: Stack) -> "FullForm":
+    def of(stack: Stack) -> FullForm:
         stack = stack / lax.stop_gradient(jnp.sqrt(inner(stack, stack) / dimensions(stack).u))
         return FullForm(stack, couple(lax.stop_gradient(stack)))
 
@@ -68,7 +68,7 @@ class ReducedForm:
     """The D̂ of D = I."""
 
     @staticmethod
-    def of(stack: Stack, orthonormal: bool) -> "ReducedForm":
+    def of(stack: Stack, orthonormal: bool) -> ReducedForm:
         """``orthonormal`` says that the stack's rows are, which saves whitening them."""
         if not orthonormal:
             stack = stack / lax.stop_gradient(jnp.max(jnp.abs(stack)))
@@ -102,7 +102,7 @@ def _flat(d: OnU, e: OnV) -> Vector:
     return jnp.concatenate([d.ravel(), e.ravel()])
 
 
-def repeated(tree: Tree, count: int) -> Tree:
+def repeated[Tree](tree: Tree, count: int) -> Tree:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), tree)
 
 

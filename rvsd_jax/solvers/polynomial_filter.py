@@ -70,7 +70,7 @@ class _Pass(NamedTuple):
     best: Clusters
     number: Integer
 
-    def astype(self, dtype: Any) -> "_Pass":
+    def astype(self, dtype: Any) -> _Pass:
         real, best = jnp.finfo(dtype).dtype, self.best
         best = Clusters(best.vectors.astype(dtype), best.labels, best.width.astype(real))
         return _Pass(self.vectors.astype(dtype), self.spread.astype(real), best, self.number)

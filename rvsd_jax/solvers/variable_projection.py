@@ -81,7 +81,7 @@ class _Normal(NamedTuple):
     inside: Array
 
     @staticmethod
-    def of(model: "BlockModel", blocks: Array, rows: Array, right: Array, gram: Array) -> "_Normal":
+    def of(model: BlockModel, blocks: Array, rows: Array, right: Array, gram: Array) -> _Normal:
         inside = on_blocks(jnp.ones_like(blocks), model.u_labels, model.v_labels).ravel()
         a, z, r = tall(blocks), rows, wide(right)
         return _Normal(a, dagger(a), z, dagger(z), r, dagger(r), gram, inside)

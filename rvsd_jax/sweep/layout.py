@@ -27,7 +27,7 @@ class Layout:
         self.size = math.prod(self.shape)
         self.width = len(self.levels or [None])
 
-    def places(self, table: "pa.Table") -> np.ndarray:
+    def places(self, table: pa.Table) -> np.ndarray:
         """The place of each of the table's rows, or −1 for a row outside this grid."""
         import pyarrow as pa
         import pyarrow.compute as pc

@@ -89,7 +89,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         version = manifest["format"]
-    except (OSError, ValueError, KeyError, TypeError):
+    except OSError, ValueError, KeyError, TypeError:
         raise ValueError(f"{folder} has no readable {MANIFEST}, so it holds no sweep") from None
     check_format(folder, version)
     return manifest

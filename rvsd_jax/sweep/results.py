@@ -23,16 +23,16 @@ class Sweep(NamedTuple):
     manifest: dict[str, Any]
 
     @property
-    def trials(self) -> "pa.Table":
+    def trials(self) -> pa.Table:
         """A row for each trial."""
         return read_table(self.folder / TRIALS)
 
     @property
-    def summary(self) -> "pa.Table":
+    def summary(self) -> pa.Table:
         """A row for each point of the grid and each measured column."""
         return read_table(self.folder / SUMMARY)
 
-    def _figure(self, name: str | None, keys: dict[str, Any]) -> tuple["Cells", FigureSpec]:
+    def _figure(self, name: str | None, keys: dict[str, Any]) -> tuple[Cells, FigureSpec]:
         from rvsd_jax.sweep.summary import Cells
 
         cells = Cells(self.folder, self.manifest)
@@ -45,7 +45,7 @@ class Sweep(NamedTuple):
         require_known("figure", [name := name or next(iter(named))], named)
         return cells, named[name]
 
-    def plot(self, name: str | None = None, **keys: Any) -> "Figure":
+    def plot(self, name: str | None = None, **keys: Any) -> Figure:
         """Draw a figure, and write no file.
 
         Args:
@@ -60,7 +60,7 @@ class Sweep(NamedTuple):
 
         return compose(*self._figure(name, keys))[0]
 
-    def fits(self, name: str | None = None, **keys: Any) -> "pa.Table":
+    def fits(self, name: str | None = None, **keys: Any) -> pa.Table:
         """The exponents that a figure prints, with 95% bootstrap intervals and their ranges.
 
         Args:

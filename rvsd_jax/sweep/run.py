@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import pyarrow as pa
 
 
-def _schema(name: str, grid: Mapping[str, list[Any]], shapes: list[Shape]) -> "pa.Schema":
+def _schema(name: str, grid: Mapping[str, list[Any]], shapes: list[Shape]) -> pa.Schema:
     import pyarrow as pa
 
     known = {"model": [name], **grid, "seed": [0], "trial": [0]}

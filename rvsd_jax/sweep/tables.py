@@ -22,15 +22,15 @@ def opened(path: Path) -> Iterator[Any]:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
             yield file
-    except (FileNotFoundError, PermissionError, MemoryError):
+    except FileNotFoundError, PermissionError, MemoryError:
         raise
-    except (pa.ArrowException, OSError):
+    except pa.ArrowException, OSError:
         raise ValueError(
             f"{path} is cut off or damaged; delete it, and run the sweep again to redo it"
         ) from None
 
 
-def read_table(path: Path) -> "pa.Table":
+def read_table(path: Path) -> pa.Table:
     """A whole Parquet file."""
     with opened(path) as file:
         return file.read()
@@ -54,7 +54,7 @@ def require_whole(path: Path, rows: int) -> None:
         )
 
 
-def write_table(path: Path, table: "pa.Table") -> None:
+def write_table(path: Path, table: pa.Table) -> None:
     """Write a .parquet or .csv file."""
     import pyarrow.csv
     import pyarrow.parquet as pq
@@ -67,8 +67,8 @@ def write_table(path: Path, table: "pa.Table") -> None:
 
 
 def as_table(
-    columns: Mapping[str, Any], schema: "pa.Schema", defaults: Mapping[str, Any]
-) -> "pa.Table":
+    columns: Mapping[str, Any], schema: pa.Schema, defaults: Mapping[str, Any]
+) -> pa.Table:
     """A table with this schema. A column that is not given takes its default, or is null."""
     import pyarrow as pa
 

@@ -59,7 +59,7 @@ class _Side(NamedTuple):
     labels: Labels
 
     @staticmethod
-    def of(columns: Ball, labels: Labels) -> "_Side":
+    def of(columns: Ball, labels: Labels) -> _Side:
         basis = enclosure.orthonormal(columns, labels)
         return _Side(basis, enclosure.inverse(basis), labels)
 
@@ -179,7 +179,7 @@ def certificate_terms(
     order = np.argsort([j for group in groups for j in group.numbers])
     whole = enclosure.scaled(to_stack(operators), dtype)
     stack, *columns, leak = _restricted(whole, *(enclosure.scaled(x, dtype, 0) for x in bases))
-    u, v = map(_Side.of, columns, labels)
+    u, v = map(_Side.of, columns, labels, strict=True)
 
     right, left = _scalings(stack.mid, u, v)
     frame, _, (frame_norm, _), (u_rest, u_own, _, p) = _norms(u, right, len(order))

@@ -45,7 +45,7 @@ class Ball(NamedTuple):
     mid: Array
     radius: Array
 
-    def map(self, move: Callable[[Array], Array]) -> "Ball":
+    def map(self, move: Callable[[Array], Array]) -> Ball:
         """Apply a function that only moves, conjugates or zeroes entries."""
         return Ball(move(self.mid), move(self.radius))
 

@@ -47,7 +47,7 @@ class Instance(Blocks):
     @entry_point
     def of(
         operators: ArrayLike, u_subspaces: Sequence[ArrayLike], v_subspaces: Sequence[ArrayLike]
-    ) -> "Instance":
+    ) -> Instance:
         """An instance from clean operators and a basis of each U_j and each V_j."""
         clean = check_operators(operators)
         sides = [
@@ -200,7 +200,9 @@ def gaussians(key: Array, shapes: Sequence[tuple[int, ...]], dtype: Any) -> list
     """Several Gaussian arrays from one draw, the same in single and double precision."""
     ends = np.cumsum([np.prod(shape) for shape in shapes])
     single = jnp.complex64 if jnp.issubdtype(dtype, jnp.complexfloating) else jnp.float32
-    parts = jnp.split(jax.random.normal(as_key(key), (ends[-1],), single).astype(dtype), ends[:-1])
+    parts = jnp.split(
+        jax.random.normal(as_key(key), (int(ends[-1]),), single).astype(dtype), ends[:-1]
+    )
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 

@@ -139,7 +139,7 @@ class _Jacobian(NamedTuple):
     linear: Callable[[Vector], Matrix]
 
     @staticmethod
-    def of(inputs: _Inputs) -> "_Jacobian":
+    def of(inputs: _Inputs) -> _Jacobian:
         def solve(change: Vector) -> tuple[Matrix, Decomposition]:
             result = inputs.decompose(change)
             return result.u_basis, result

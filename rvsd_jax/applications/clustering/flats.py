@@ -28,7 +28,7 @@ class Flat(NamedTuple):
     variances: np.ndarray
 
     @staticmethod
-    def of(y: np.ndarray) -> "Flat":
+    def of(y: np.ndarray) -> Flat:
         centre = y.mean(axis=0)
         apart = (y - centre) / np.sqrt(max(len(y) - 1, 1))
         if len(y) < y.shape[1]:

@@ -5,8 +5,9 @@ rank is seldom clear in measured data, and curved clusters are best not whitened
 *view* whitens to another extent, and gives two graphs: all squared cosines, and nearest neighbours.
 """
 
+import sys
 from collections.abc import Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
@@ -17,7 +18,7 @@ from rvsd_jax.discovery.thresholds import ROUNDING
 from rvsd_jax.lowrank.rank import leading_gap, widest_gap
 from rvsd_jax.solvers.graph_spectrum import leading_eigenpairs
 
-Graph: TypeAlias = np.ndarray | scipy.sparse.csr_array
+type Graph = np.ndarray | scipy.sparse.csr_array
 
 _RESOLUTION = float(np.finfo(np.float32).eps)
 """Graphs are held in single precision."""
@@ -36,7 +37,7 @@ class Spectrum(NamedTuple):
     axes: np.ndarray
 
     @staticmethod
-    def of(x: np.ndarray) -> "Spectrum":
+    def of(x: np.ndarray) -> Spectrum:
         u, values, rows = np.linalg.svd(x, full_matrices=False)
         kept = values > ROUNDING * max(x.shape) ** 0.5 * values[0]
         return Spectrum(u[:, kept], values[kept], rows[kept].T)
@@ -52,7 +53,7 @@ class Sample(NamedTuple):
     """Of the points scaled to length 1."""
 
     @staticmethod
-    def of(x: np.ndarray) -> "Sample":
+    def of(x: np.ndarray) -> Sample:
         origin = x.mean(axis=0)
         return Sample(origin, Spectrum.of(x - origin), Spectrum.of(unit_rows(x)))
 
@@ -111,9 +112,11 @@ def _view(coordinates: np.ndarray, *, linear: bool = False, euclidean: bool = Fa
     def graph(count: int) -> Graph:
         near = np.take_along_axis(nearness, places[:, :count], axis=1).astype(float)
         if euclidean:  # A Gaussian as wide as the last neighbour is far.
-            weights = np.exp(-near / np.minimum(near[:, -1:], -np.finfo(float).tiny))
+            width = np.maximum(-near[:, -1:], sys.float_info.min)
+            weights = np.exp(near / width)
         else:
-            weights = near**2 / (np.sum(near**2, axis=1, keepdims=True) + np.finfo(float).tiny)
+            weights = near**2
+            weights /= weights.sum(axis=1, keepdims=True) + sys.float_info.min
         starts = np.arange(size + 1) * near.shape[1]
         half = scipy.sparse.csr_array(
             (weights.ravel(), places[:, :count].ravel(), starts), (size, size)

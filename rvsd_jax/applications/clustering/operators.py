@@ -29,7 +29,6 @@ from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.blocks import Blocks, check_fit, in_order
 from rvsd_jax.linalg.arrays import (
-    Either,
     abs2,
     is_traced,
     matmul,
@@ -64,7 +63,7 @@ def terms(n: int, degree: int) -> list[tuple[int, ...]]:
     return list(combinations_with_replacement(range(n), degree))
 
 
-def tensored(x: Either, degree: int) -> Either:
+def tensored[Either: (Array, np.ndarray)](x: Either, degree: int) -> Either:
     """Rows whose inner products are those of ``x`` to the power ``degree``."""
     variables = np.array(terms(x.shape[1], degree))
     repeats = [math.prod(map(math.factorial, np.bincount(term))) for term in variables]
@@ -86,7 +85,9 @@ def partial_derivatives(n: int, degree: int, dtype: Any) -> Operators:
     return zeros.at[tuple(np.array(places, np.int32).T)].set(entries, unique_indices=True)
 
 
-def whitened_derivatives(x: Either, upper: Either, lower: Either) -> Either:
+def whitened_derivatives[Either: (Array, np.ndarray)](
+    x: Either, upper: Either, lower: Either
+) -> Either:
     """The derivatives from U to V, from the whitened coordinates of each point in both."""
     product: Any = np.matmul if isinstance(x, np.ndarray) else matmul
     return product(row_products(x, lower).T, upper).reshape(x.shape[1], lower.shape[1], -1)

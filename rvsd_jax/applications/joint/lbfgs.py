@@ -41,7 +41,7 @@ class _Memory(NamedTuple):
     """The inverse of R, which holds ⟨s_i, y_j⟩ where i is no later than j, and else 0."""
     stored: Integer
 
-    def with_pair(self, step: Matrix, change: Matrix, wanted: Flag) -> "_Memory":
+    def with_pair(self, step: Matrix, change: Matrix, wanted: Flag) -> _Memory:
         """Replace the oldest pair, if the new one is wanted and has positive curvature."""
         product, slot = inner(step, change), self.stored % _MEMORY
         wanted &= product > 0

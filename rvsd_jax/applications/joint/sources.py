@@ -176,7 +176,7 @@ def _proposed(recipe: _Recipe, x: Signals, key: Array | None) -> tuple[int, ...]
     scaled = (host - host.mean(axis=0)) / np.where(size > 0, size, 1)
     n = max(1, int(np.linalg.matrix_rank(scaled, tol=4 * rounding_level(x) * host.size**0.5)))
     singles = _separate(recipe, (1,) * n, x)
-    if n == 1 or not np.isfinite(singles.sources).all():
+    if n == 1 or not np.isfinite(np.asarray(singles.sources)).all():
         return (1,) * n
     # Each source gets a slot of its own, so that no two stay nearly aligned.
     rng, slots = generator(key), np.tile(np.arange(n), (_SURROGATES, 1))

@@ -3,8 +3,6 @@
 Each is a mean of z zᴴ in some sense, for signals z in the rows of an array.
 """
 
-from typing import TypeAlias
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -13,7 +11,7 @@ from jaxtyping import Inexact
 from rvsd_jax.linalg.arrays import abs2, einsum, epsilon, matmul, row_products
 from rvsd_jax.linalg.shapes import Matrix, Operators
 
-Signals: TypeAlias = Inexact[Array, "t n"]
+type Signals = Inexact[Array, "t n"]
 _STRETCH = 1024
 """Fourth moments are summed over this many samples at a time."""
 

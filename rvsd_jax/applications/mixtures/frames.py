@@ -24,7 +24,7 @@ class Frame(NamedTuple):
     units: Any
 
     @staticmethod
-    def of_rows(x: np.ndarray, centred: bool, one_unit: bool) -> "Frame":
+    def of_rows(x: np.ndarray, centred: bool, one_unit: bool) -> Frame:
         """In which host samples are at most 1 in size."""
         some = x[:: max(1, len(x) // 1000)]
         low, high, some = (
@@ -38,13 +38,13 @@ class Frame(NamedTuple):
         return Frame(origin, np.where((largest == 0) | one_unit, common, largest))
 
     @staticmethod
-    def of_mixture(components: Components) -> "Frame":
+    def of_mixture(components: Components) -> Frame:
         """On the host: centred on the heaviest component, in units of its spread."""
         _, means, covariances = (np.asarray(x[0], float) for x in jax.device_get(components))
         return Frame(means, np.sqrt(np.abs(np.diagonal(covariances))))
 
     @property
-    def inverse(self) -> "Frame":
+    def inverse(self) -> Frame:
         """In which the standard form is the original."""
         return Frame(-self.origin / self.units, 1 / self.units)
 

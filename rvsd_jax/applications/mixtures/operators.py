@@ -50,7 +50,7 @@ class MixtureOperators(Verdict):
     codomain: None = field(default=None, repr=False)
 
     @staticmethod
-    def of(found: Moments, frame: Frame) -> "MixtureOperators":
+    def of(found: Moments, frame: Frame) -> MixtureOperators:
         """From the moments of samples that were standardised in this frame."""
         # Whitening by the second moment, which is the first slice, makes the terms orthogonal.
         whitener, independent = moments.whitener_of(found.third[0])

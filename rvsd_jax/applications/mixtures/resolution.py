@@ -53,7 +53,7 @@ class Resolution(NamedTuple):
         lacking = jax.vmap(jnp.diag)(jnp.maximum(floor - variances, 0))
         return Components(weights, means, covariances + lacking)
 
-    def contested(self, components: Components, least_variance: float) -> "Resolution":
+    def contested(self, components: Components, least_variance: float) -> Resolution:
         """Without the atoms that only one component reaches, if it has a spread of its own there.
 
         Once the samples are shared out, such a component takes nothing from another by being as

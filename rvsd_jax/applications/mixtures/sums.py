@@ -19,7 +19,7 @@ class Samples(NamedTuple):
     weights: Array
 
     @staticmethod
-    def of(x: Array, weights: Array) -> "Samples":
+    def of(x: Array, weights: Array) -> Samples:
         count = -(-len(x) // _CHUNK)
         size = -(-len(x) // count)
         padding = (0, count * size - len(x))

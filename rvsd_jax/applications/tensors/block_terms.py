@@ -104,7 +104,7 @@ def _one_vector_each(
         left.append(matmul(columns, cross(last[-1], block).reshape(rank, rank)))
     small = jnp.hstack(left), inverse(split.u_basis).T, jnp.hstack(last)
     model = CPModel(data, mask, ranks)
-    point = model.start_from(list(map(matmul, bases, small)))
+    point = model.start_from(list(map(matmul, bases, small, strict=True)))
     a, b, c = polished(model, point) if polish else point
     cores = [
         jnp.eye(rank, dtype=c.dtype)[:, :, None] * c[None, None, :, r]

@@ -64,7 +64,7 @@ class CP(Verdict, Started, tuple[Any, ...]):
     start_code: Array | None = field(default=None, repr=False)
     data: tuple[Array, Array | None] | None = field(default=None, repr=False)
 
-    def __new__(cls, weights: Array, factors: list[Array], *_: Any, **__: Any) -> "CP":
+    def __new__(cls, weights: Array, factors: list[Array], *_: Any, **__: Any) -> CP:
         return tuple.__new__(cls, (weights, factors))
 
     def __getnewargs__(self) -> tuple[Any, ...]:

@@ -33,7 +33,7 @@ class Fitted(NamedTuple):
     norm: Scalar
 
     @staticmethod
-    def of(tensor: Array, mask: Array | None, weights: Array, factors: Factors) -> "Fitted":
+    def of(tensor: Array, mask: Array | None, weights: Array, factors: Factors) -> Fitted:
         data, norm = slices.to_unit(tensor, mask)
         point = [factors[0] * (weights / norm)[None], *factors[1:]]
         return Fitted(CPModel(data, mask), point, norm)

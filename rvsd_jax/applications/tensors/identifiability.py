@@ -73,7 +73,7 @@ def _weakest_step(model: CPModel, point: Factors) -> Factors:
     def own_contractions(moved: Factors) -> Factors:
         grams = [cross(a, x).T for a, x in zip(factors, moved, strict=True)]
         others = (math.prod(grams[:n] + grams[n + 1 :], start=within) for n in range(len(grams)))
-        return list(map(matmul, moved, others))
+        return list(map(matmul, moved, others, strict=True))
 
     def iterate(_: Array, step: Factors) -> Factors:
         parts = jax.jvp(own_contractions, (factors,), (model.expand(step),))[1]

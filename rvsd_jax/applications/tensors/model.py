@@ -145,7 +145,7 @@ class CPModel:
         """The same tensor, with its weights in the first factor."""
         norms = [column_norms(factor) for factor in point]
         weights = math.prod(self.expand([x.astype(self.data.dtype) for x in norms])[1:])
-        return [point[0] * weights, *map(safe_divide, point[1:], norms[1:])]
+        return [point[0] * weights, *map(safe_divide, point[1:], norms[1:], strict=True)]
 
     def renormalize(self, point: Factors) -> Factors:
         return point
@@ -208,7 +208,7 @@ class CPModel:
         step, _ = conjugate_gradients(
             apply,
             free,
-            precondition=lambda r: movable(list(map(matmul, r, inverses))),
+            precondition=lambda r: movable(list(map(matmul, r, inverses, strict=True))),
             rtol=rtol,
             max_steps=_MAX_INNER_STEPS,
         )

@@ -19,7 +19,7 @@ docs: $(VENV)/installed
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/pyrefly check --python-interpreter-path $(BIN)/python
 
 # skmatter, a peer, would pull in an older scikit-learn. It runs on the newest.
 bench: $(VENV)/installed

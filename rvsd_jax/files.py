@@ -2,14 +2,14 @@
 
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Generator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
 
 @contextmanager
-def atomic_write(path: Path, *, replace: bool) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, replace: bool) -> Generator[BinaryIO]:
     """A file that appears at ``path`` only once it is complete."""
     temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:

@@ -4,7 +4,7 @@ import gzip
 import math
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
@@ -24,7 +24,7 @@ _MATLAB_NESTED = ("struct", "cell", "sparse", "logical")
 
 
 @contextmanager
-def readable(path: Path) -> Iterator[None]:
+def readable(path: Path) -> Generator[None]:
     """Readers report a damaged file through many kinds of exception; give them one form."""
     try:
         yield

@@ -20,7 +20,7 @@ _MOST_LISTED = 40
 
 
 def _for_drawing(matrices: list[Any]) -> np.ndarray:
-    unit = [x / (abs(x).max() or 1) for x in matrices]
+    unit: list[Any] = [x / (abs(x).max() or 1) for x in matrices]
     most = max(1, int(_MOST_DRAWN / matrices[0].shape[0] ** 3))
     if len(unit) > most:
         weights = np.random.default_rng(0).standard_normal((most, len(unit)))

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Generator, Iterable, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -103,7 +103,7 @@ def report(args: argparse.Namespace, summary: Mapping[str, Any], lines: Iterable
 
 
 @contextmanager
-def panels(args: argparse.Namespace, count: int, title: str = "") -> Iterator[Any]:
+def panels(args: argparse.Namespace, count: int, title: str = "") -> Generator[Any]:
     """Axes side by side, saved to --plot at the end. Names from the input stay plain text."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure

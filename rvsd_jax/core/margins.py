@@ -1,6 +1,6 @@
 """The singular values of the adjoint operator that say whether the blocks are well defined."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -40,7 +40,10 @@ class Margins(NamedTuple):
 class HasMargins:
     """A record with ``margins``. They are None, and read as NaN, if no solver of ours made it."""
 
-    margins: Margins | None
+    if TYPE_CHECKING:  # Each subclass has it as a field of its own.
+
+        @property
+        def margins(self) -> Margins | None: ...
 
     @property
     def floor(self) -> Scalar:

@@ -1,7 +1,7 @@
 """Products at full precision and other small array helpers."""
 
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -32,12 +32,12 @@ def cross(a: Array, b: Array) -> Array:
 
 def abs2[Either: (Array, np.ndarray)](a: Either) -> Either:
     """|a|², which unlike ``abs(a) ** 2`` is smooth at zero."""
-    return a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a * a
+    return cast(Either, a.real**2 + a.imag**2 if jnp.iscomplexobj(a) else a * a)
 
 
 def row_products[Either: (Array, np.ndarray)](a: Either, b: Either) -> Either:
     """The outer product of each row of ``a`` with the same row of ``b``, flattened."""
-    return (a[:, :, None] * b[:, None, :]).reshape(len(a), -1)
+    return cast(Either, (a[:, :, None] * b[:, None, :]).reshape(len(a), -1))
 
 
 def _real_dot(x: Array, y: Array) -> Array:

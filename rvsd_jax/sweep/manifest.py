@@ -8,7 +8,7 @@ of the first rows, and ``extended_by`` lists any other makers.
 import copy
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
@@ -102,7 +102,7 @@ def write_manifest(folder: Path, manifest: Manifest) -> None:
 
 
 @contextmanager
-def claim(folder: Path, fresh: Manifest) -> Iterator[Manifest]:
+def claim(folder: Path, fresh: Manifest) -> Generator[Manifest]:
     """Hold a folder against other runs, and yield its manifest: ``fresh``, if it has no rows."""
     import filelock
 

@@ -1,7 +1,7 @@
 """Finding the functions that a config names as ``module:function``."""
 
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import contextmanager
 from importlib import import_module, invalidate_caches
 from importlib.machinery import PathFinder
@@ -12,7 +12,7 @@ from rvsd_jax.sweep.names import is_reference
 
 
 @contextmanager
-def modules_for(names: Sequence[Any], *folders: Path) -> Iterator[None]:
+def modules_for(names: Sequence[Any], *folders: Path) -> Generator[None]:
     """Look for modules in these folders first, but only if one of the names is a reference.
 
     It lasts for the whole run, since a function may import other modules while it is traced.

@@ -54,7 +54,8 @@ def run_tasks(tasks: list[Task]) -> Iterator[dict[str, np.ndarray]]:
             output = call(*shape.inputs(numbers, levels, chunk))
             while len(numbers):
                 current, numbers, ready = numbers[:chunk], numbers[chunk:], output
-                output = call(*shape.inputs(numbers, levels, chunk)) if len(numbers) else None
+                if len(numbers):
+                    output = call(*shape.inputs(numbers, levels, chunk))
                 yield shape.rows(current, levels, ready)
 
 

@@ -1,6 +1,6 @@
 """Reading and writing a sweep's tables. Every file appears whole or not at all."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ TRIALS, SUMMARY, SUMMARY_TEXT = "trials.parquet", "summary.parquet", "summary.cs
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Generator[Any]:
     """A Parquet file. Its footer is written last, so one that is cut off does not open."""
     import pyarrow as pa
     import pyarrow.parquet as pq

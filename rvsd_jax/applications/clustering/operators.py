@@ -68,7 +68,8 @@ def tensored[Either: (Array, np.ndarray)](x: Either, degree: int) -> Either:
     variables = np.array(terms(x.shape[1], degree))
     repeats = [math.prod(map(math.factorial, np.bincount(term))) for term in variables]
     weights = np.sqrt(math.factorial(degree) / np.array(repeats, float)).astype(x.dtype)
-    return reduce(operator.mul, (x[:, column] for column in variables.T)) * weights[None]
+    factors: list[Any] = [x[:, column] for column in variables.T]
+    return reduce(operator.mul, factors) * weights[None]
 
 
 def partial_derivatives(n: int, degree: int, dtype: Any) -> Operators:
@@ -89,8 +90,9 @@ def whitened_derivatives[Either: (Array, np.ndarray)](
     x: Either, upper: Either, lower: Either
 ) -> Either:
     """The derivatives from U to V, from the whitened coordinates of each point in both."""
+    rows = row_products(x, lower)
     product: Any = np.matmul if isinstance(x, np.ndarray) else matmul
-    return product(row_products(x, lower).T, upper).reshape(x.shape[1], lower.shape[1], -1)
+    return product(rows.T, upper).reshape(x.shape[1], lower.shape[1], -1)
 
 
 @jax.tree_util.register_dataclass
@@ -177,7 +179,7 @@ def check_degree(points: Points, dims: tuple[int, ...], degree: int, whiten: boo
     if (degree := positive_integer("degree", degree)) < 2:
         raise ValueError("degree must be at least 2")
     count, n = points.shape
-    dim_u, dim_v = map(sum, zip(*block_dims(dims, degree), strict=True))
+    dim_u, dim_v = (sum(side) for side in zip(*block_dims(dims, degree), strict=True))
     if count < dim_u or monomials(n, degree - 1) < dim_v:
         raise ValueError(
             f"at degree {degree}, subspaces of dimensions {dims} need at least {dim_u} points "

@@ -36,11 +36,8 @@ def _enough_axes(sample: Sample, count: int, labels: np.ndarray) -> np.ndarray:
 
     Weak axes hold ties and correlated errors, by which the likelihood would rather cluster.
     """
-    widths = np.unique(
-        np.maximum(
-            np.append(sample.ranks(count)[0], sample.ranks(count)[1::2]), constants.WIDTH * count
-        )
-    )
+    gap, *others = sample.ranks(count).tolist()
+    widths = sorted({max(x, constants.WIDTH * count) for x in (gap, *others[::2])})
     projections = [_leading(sample, count, width) for width in widths]
     errors = np.array(
         [1 + np.sum(flats.fit(y, labels).held_out.argmax(axis=1) != labels) for y in projections]

@@ -45,7 +45,7 @@ def _signs_of_header(row: Row, below: list[Row], numeric: list[int]) -> int:
     even = len(top) > 2 and np.allclose(steps, steps[0]) and (unlike or not 0 < top[0] < 10)
     even = even and not np.allclose(np.diff(rest[:, 0], 2), 0)
     return (
-        int(ordered) + int(even) + int(unlike) + max(map(_names_column, row, columns, strict=True))
+        int(ordered) + int(even) + int(unlike) + max(map(_names_column, row, columns, strict=False))
     )
 
 

@@ -8,9 +8,10 @@ from jax import lax
 
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.backend.lanes import in_lanes
+from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import inner
 from rvsd_jax.linalg.batching import anywhere, chunked, if_needed, quick_first, small_problems
-from tests.truth import normal
+from tests.truth import normal, relative
 
 
 @standard_promotion
@@ -77,3 +78,14 @@ def test_each_item_of_nested_batches_takes_its_own_route(shape):
     # A batch too small for lanes gains nothing by a shortcut.
     np.testing.assert_allclose(found[0], x + y if wanted.size < 16 else wanted)
     np.testing.assert_allclose(found[1:], [wanted] * 3)
+
+
+@pytest.mark.parametrize(("n", "dtype"), [(1, float), (5, float), (16, complex)])
+def test_a_batch_of_small_cholesky_factors_agrees_with_numpy(n, dtype):
+    x = normal(np.random.default_rng(0), 20, n, n + 3, dtype=dtype)
+    gram = x @ x.mT.conj() * np.logspace(-200, 200, 20)[:, None, None]
+    expected = np.linalg.inv(np.linalg.cholesky(gram, upper=True))
+    gram[3, -1, -1] *= -1
+    found = np.asarray(jax.vmap(lapack.inverse_cholesky)(np.tril(gram)))
+    assert np.isnan(found[3]).all()
+    assert max(relative(found[k], expected[k]) for k in range(20) if k != 3) < 1e-12

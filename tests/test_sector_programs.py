@@ -26,7 +26,7 @@ def test_the_command_reads_and_writes_sparse_matrices(rvsd, tmp_path, suffix):
         assert json.loads(out)["types"] == ["real"] * 5
         np.testing.assert_allclose(json.loads(out)["block_values"]["Sz"][:2], [4.5, 3.5])
     else:
-        saved = scipy.io.loadmat("o.mat")
+        saved = scipy.io.loadmat("o.mat", spmatrix=False)
         basis = saved["basis"]
         assert "   48       4        1  real" in out and "    1      1           3.5" in out
         picture = (tmp_path / "sizes.svg").read_text()

@@ -1,6 +1,6 @@
 """Sizes at which one way of computing overtakes another on a CPU.
 
-They were measured on two cores of an AMD EPYC with JAX 0.10, and depend on caches, on LAPACK and
+They were measured on two cores of an AMD EPYC, and depend on caches, on LAPACK and
 on XLA's cost for each operation. Only the first three change an answer beyond rounding: two select
 an algorithm, and one a default tolerance.
 """
@@ -23,6 +23,9 @@ if it has them. LLVM unrolls a shorter loop over the lanes into scalar code."""
 
 LANE_ENTRIES = 2**11
 """Up to this size of a problem's largest array, products are quicker in lanes than one by one."""
+
+ELIMINATION_UP_TO = 16
+"""Up to this order, eliminating a whole batch at once beats one call of LAPACK for each matrix."""
 
 UNROLLED_TERMS = 16
 """A longer sum of products runs out of registers."""

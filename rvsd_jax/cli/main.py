@@ -11,6 +11,9 @@ from pathlib import Path
 from rvsd_jax.cli.arguments import parser
 
 # These commands mix small factorisations with large products.
+# XLA's tiled CPU code takes longer to compile, and to run on small matrices. XLA ignores an extra
+# option that it does not know.
+_UNTILED = "--xla_backend_extra_options=xla_cpu_disable_tiled_emitter"
 _SERIAL_BLAS = ("cluster", "cp", "cur", "mixture", "pca")
 
 
@@ -18,10 +21,11 @@ def configure_jax(args: argparse.Namespace) -> None:
     """Switch on float64, and the compilation cache unless the user has chosen a place for it."""
     import jax
 
+    flags = os.environ.get("XLA_FLAGS", "")
+    if "xla_backend_extra_options" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} {_UNTILED}".strip()
     jax.config.update("jax_enable_x64", True)
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get(
-        "XLA_FLAGS", ""
-    )
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in flags
     if args.command == "sweep" and not chosen:  # A sweep shards its trials over one device a core.
         affinity = getattr(os, "sched_getaffinity", None)
         jax.config.update("jax_num_cpu_devices", len(affinity(0)) if affinity else os.cpu_count())

@@ -144,6 +144,18 @@ def chunked(function: Function, size: Callable[..., int | None]) -> Function:
     return _with_batch_rule(function, rule)
 
 
+def with_lanes(function: Function, for_lanes: Function, entries: int) -> Function:
+    """Make ``vmap(function)``, of an array this small, call ``for_lanes`` with the batch last."""
+
+    def rule(batch: _Batch) -> Array:
+        (array,) = batch.leaves
+        if batch.lanes() == 1 or array.size > batch.size * entries:
+            return batch.at_once(function)
+        return jnp.moveaxis(for_lanes(jnp.moveaxis(array, 0, -1)), -1, 0)
+
+    return _with_batch_rule(function, rule)
+
+
 def small_problems(function: Function) -> Function:
     """Make ``vmap(function)`` run in lanes if it can fill them, and else one item at a time."""
     function = quick_jit(function)

@@ -5,10 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+import numpy as np
+from jax import Array, lax
+from jaxtyping import Inexact
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.linalg.arrays import eye_like, matmul
+from rvsd_jax.linalg.batching import with_lanes
 from rvsd_jax.linalg.shapes import Matrix, Scalar, Vector
 
 
@@ -35,13 +38,35 @@ def cholesky_solve(factor: Matrix, rows: Matrix) -> Matrix:
     return jax.scipy.linalg.cho_solve((factor.T, True), rows.T.conj()).T.conj()
 
 
-@_kernel
-def inverse_cholesky(a: Matrix) -> Matrix:
-    """The upper triangular T with Tᴴ a T = I; NaN unless ``a`` is positive definite."""
+def _inverse_cholesky(a: Matrix) -> Matrix:
     factor = lax.linalg.cholesky(a, symmetrize_input=False)
     return lax.linalg.triangular_solve(
         factor, eye_like(a), lower=True, transpose_a=True, conjugate_a=True
     )
+
+
+def _inverse_cholesky_in_lanes(a: Inexact[Array, "n n lanes"]) -> Inexact[Array, "n n lanes"]:
+    """For a = L D Lᴴ, Gaussian elimination turns [a, I] into [D Lᴴ, L⁻¹]."""
+    n = len(a)
+    index = np.arange(n, dtype=np.int32)[:, None, None]
+    a = jnp.where(index >= index.swapaxes(0, 1), a, a.swapaxes(0, 1).conj())  # As LAPACK reads it.
+
+    def eliminate(k: Array, rows: Array) -> Array:
+        row, column = (lax.dynamic_index_in_dim(rows, k, axis) for axis in (0, 1))
+        multipliers = jnp.where(index > k, column / lax.dynamic_index_in_dim(row, k, 1), 0)
+        return rows - multipliers * row
+
+    identity = jnp.broadcast_to(jnp.eye(n, dtype=a.dtype)[:, :, None], a.shape)
+    rows = lax.fori_loop(jnp.int32(0), jnp.int32(n - 1), eliminate, jnp.hstack([a, identity]))
+    pivots = jnp.diagonal(rows).real.T
+    scales = jnp.where(jnp.all(pivots > 0, axis=0, keepdims=True), lax.rsqrt(pivots), jnp.nan)
+    return rows[:, n:].swapaxes(0, 1).conj() * scales[None].astype(a.dtype)
+
+
+inverse_cholesky = _kernel(
+    with_lanes(_inverse_cholesky, _inverse_cholesky_in_lanes, cpu.ELIMINATION_UP_TO**2)
+)
+"""The upper triangular T with Tᴴ a T = I; NaN unless ``a`` is positive definite."""
 
 
 @_kernel

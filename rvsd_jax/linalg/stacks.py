@@ -153,7 +153,8 @@ def kronecker_gram(a: Stack, b: Stack) -> Inexact[Array, "u*u u*u"]:
     if m <= dim_v:  # A sum of m² Kronecker products is the cheaper way.
         on_left = einsum("aib,akc->ikbc", a.conj(), a)
         on_right = einsum("aib,akc->ikbc", b, b.conj())
-        gram = einsum("ikac,ikbd->abcd", on_left, on_right)
+        # Reversing the terms keeps these transposes from XLA's tiled code, slow on short rows.
+        gram = einsum("ikac,ikbd->abcd", on_left[::-1], on_right[::-1])
     else:
         matrix = kronecker_sum(a, b)
         gram = einsum("pqab,pqcd->abcd", matrix.conj(), matrix)

@@ -22,7 +22,7 @@ def widest_gap(values: Any, floor: Any = 0.0) -> tuple[Any, Any]:
     """
     xp = jnp if is_traced(values, floor) else np
     values = xp.maximum(values, floor)
-    drops = xp.append(values[:-1] / values[1:], 1)
+    drops = xp.append(values[:-1] / values[1:], xp.ones_like(values[:1]))
     return xp.argmax(drops) + 1, xp.max(drops)
 
 

@@ -56,6 +56,8 @@ def refit_exact(task: Task, stack: Stack, end: Descent, weights: Weights) -> Des
         rounding = _EXACT * blur(stack, last)
         exact = last.misfit < jnp.minimum(rounding, ROUGH)
         gains = _GAIN * last.misfit < first.criterion.expand(identity).misfit
+        # A skewed frame also shows beside the orthonormal one, in which rounding blurs far less.
+        gains |= blur(stack, last) < epsilon(stack) ** 0.25 * blur(stack, end)
         wanted = exact & (skewed | gains)
         return select(wanted, last._replace(converged=exact), best), None
 

@@ -121,6 +121,12 @@ def test_no_label_loses_a_row_in_silence(tmp_path_factory, seed, separator, labe
         assert not header and "may be a header" in str(error)
 
 
+@pytest.mark.parametrize("labels", [("z", ";z"), (";z", ";z"), ("z;", "z"), ("z", "|z")])
+def test_marks_in_the_labels_of_a_table_with_spaces(tmp_path, labels):
+    text = "0.5 {} 7.5 2.5\n0.25 {} 3.5 9.5\n".format(*labels)
+    assert read(tmp_path, text).values.tolist() == [[0.5, 7.5, 2.5], [0.25, 3.5, 9.5]]
+
+
 def test_ten_thousand_columns(tmp_path):
     x = normal(np.random.default_rng(0), 3, 10_000)
     np.savetxt(tmp_path / "x.csv", x, delimiter=",")

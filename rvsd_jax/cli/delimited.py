@@ -23,6 +23,12 @@ _BYTES_PER_CHARACTER = 30  # Python's strings and lists, while a file is parsed.
 _SAMPLE = 21  # Rows that show the separator and the columns; the last, as titles come first.
 
 
+def _holds_separator(word: str) -> bool:
+    """Whether a mark seems to end a cell in this word: at the word's end, or beside a number."""
+    parts = re.split(r"[\t;|,]", word)
+    return len(parts) > 1 and not is_number(word) and (not parts[-1] or any(map(is_number, parts)))
+
+
 def _separator(lines: list[str]) -> str:
     """The one that yields the most numbers.
 
@@ -31,12 +37,13 @@ def _separator(lines: list[str]) -> str:
     sample = list(islice((x[:10_000] for x in reversed(lines) if re.search(r"\d", x)), _SAMPLE))
 
     def score(separator: str) -> float:
-        rows = (next(csv.reader([x], delimiter=separator, skipinitialspace=True)) for x in sample)
-        cells = [cell.strip() for row in rows for cell in row]
-        words = [cell for cell in cells if not is_number(cell)]
-        stray = sum(bool(re.search(r"[\t;|,]", word)) for word in words)
-        count = len(cells) - len(words)
-        return min(count, 0.5) if separator == " " and 2 * stray >= len(sample) else count
+        rows = [next(csv.reader([x], delimiter=separator, skipinitialspace=True)) for x in sample]
+        count = sum(bool(is_number(cell.strip())) for row in rows for cell in row)
+        stray = sum(any(map(_holds_separator, row)) for row in rows)
+        # Rows that are alike with such a mark and without it show that the mark is text.
+        in_labels = stray < len(rows) and len(set(map(len, rows))) == 1
+        doubtful = separator == " " and 2 * stray >= len(rows) and not in_labels
+        return min(count, 0.5) if doubtful else count
 
     return max(_SEPARATORS, key=score)
 

@@ -39,11 +39,12 @@ def _separator(lines: list[str]) -> str:
     def score(separator: str) -> float:
         rows = [next(csv.reader([x], delimiter=separator, skipinitialspace=True)) for x in sample]
         count = sum(bool(is_number(cell.strip())) for row in rows for cell in row)
+        if separator != " ":
+            return count
         stray = sum(any(map(_holds_separator, row)) for row in rows)
         # Rows that are alike with such a mark and without it show that the mark is text.
         in_labels = stray < len(rows) and len(set(map(len, rows))) == 1
-        doubtful = separator == " " and 2 * stray >= len(rows) and not in_labels
-        return min(count, 0.5) if doubtful else count
+        return min(count, 0.5) if 2 * stray >= len(rows) and not in_labels else count
 
     return max(_SEPARATORS, key=score)
 

@@ -155,10 +155,9 @@ def best_splits(
     reach = LARGEST_NOISE / 2 if light and rotation else 2 * LARGEST_NOISE
     for source in (view for view in views if view is base or view.even):
         operators = above_noise(source.problem.operators, noise)
-        proposer = Proposer(operators, base.problem.kind, noise.typical, rng)
+        most_noise = 2 / CLEAR if quiet else np.inf
+        proposer = Proposer(operators, base.problem.kind, noise.typical, rng, most_noise)
         for frame, start in proposer:
-            if quiet and start.noise > 2 / CLEAR:
-                continue
             split = frame.leave(start.split)
             for view in views if source is base else [source]:
                 moved = split if view is source else view.frame.enter(split)

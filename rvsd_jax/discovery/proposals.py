@@ -135,12 +135,18 @@ def _promise(fit: Fit) -> float:
 
 
 class Proposer:
-    """The proposals for independent operators, surest first."""
+    """The proposals for independent operators, surest first. None leaves over ``most_noise``."""
 
     def __init__(
-        self, operators: np.ndarray, kind: Kind, noise: float, rng: np.random.Generator
+        self,
+        operators: np.ndarray,
+        kind: Kind,
+        noise: float,
+        rng: np.random.Generator,
+        most_noise: float = np.inf,
     ) -> None:
         self.operators, self.kind, self.noise, self.rng = operators, kind, noise, rng
+        self.most_noise = most_noise
         self.settled = True
         """Whether every iteration so far converged."""
 
@@ -157,7 +163,8 @@ class Proposer:
         for frame in self._frames():
             problem, noise = Problem(frame.operators, self.kind), self.noise * frame.gain
             for fit in self._in_frame(problem, noise, settled):
-                yield Proposal(frame, fit)
+                if not fit.noise > self.most_noise:
+                    yield Proposal(frame, fit)
         self.settled = any(settled)
 
     def _in_frame(self, problem: Problem, noise: float, settled: list[bool]) -> Iterator[Fit]:
@@ -170,6 +177,9 @@ class Proposer:
         for attempt in range(ELEMENTS):
             spectrum = low_spectrum(operator, self.rng, hermitian=attempt % 2 == 0)
             settled.append(spectrum.settled)
+            # The projector on an orthogonal block has a Rayleigh quotient of at most the noise.
+            if self.kind == "orthogonal" and spectrum.values[0] > self.most_noise:
+                break
             for count in spectrum.gaps()[:GAPS]:
                 yield from from_algebra(problem, spectrum, count, noise, self.rng)
             # Lanczos iteration finds one element of the null space, which may split nothing.

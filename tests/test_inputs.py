@@ -75,6 +75,15 @@ def test_lists_may_mix_containers_and_tracers():
     assert as_inexact(np.ones(2, jnp.bfloat16), "a").dtype == np.float32
 
 
+@pytest.mark.parametrize("order", "CF")
+@pytest.mark.parametrize("offset", range(8))
+def test_a_large_array_is_copied_however_it_lies_in_memory(order, offset):
+    x = np.arange(offset + 600 * 300.0)[offset:].reshape(600, 300, order=order)
+    found, before = as_inexact(x, "x"), x.copy()
+    x[:] = 0
+    np.testing.assert_array_equal(found, before)
+
+
 def test_a_mask_is_never_dropped():
     masked = np.ma.masked_equal(TABLE, 5 * 10**9)
     calls = [

@@ -104,6 +104,18 @@ def test_pca_matches_scikit_learn_despite_a_huge_mean(mode):
     np.testing.assert_allclose(rebuilt, peer.inverse_transform(found.scores), atol=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.complex128])
+def test_pca_of_many_rows_on_the_host_is_as_accurate_as_their_dtype(dtype):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(200_001, 12)).view(complex) * np.arange(6, 0, -1) + 50
+    x = (x if dtype is np.complex128 else x.real).astype(dtype)
+    true = np.linalg.eigvalsh(np.cov(x.T.astype(complex)))[:-4:-1]
+    for rows in (x, np.asfortranarray(x), jnp.asarray(x)):
+        found = rv.pca(rows, 3).explained_variance
+        assert found.dtype == np.finfo(dtype).dtype
+        np.testing.assert_allclose(found, true, rtol=50 * np.finfo(dtype).eps)
+
+
 def test_pca_gradient():
     x, direction = normal(np.random.default_rng(0), 2, 30, 5)
 

@@ -3,6 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
+import scipy.optimize
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -78,6 +79,21 @@ def test_match_blocks_undoes_a_shuffle(order, seed):
     assert matching.order.tolist() == np.argsort(order).tolist()
     expected = [distance(found[k], true[j]) for j, k in enumerate(matching.order)]
     np.testing.assert_allclose(matching.distances, expected, rtol=1e-8)
+
+
+@pytest.mark.parametrize("dims", [(1, 2, 3, 3), (1, 1, 1, 1, 1, 6), (2, 1, 2, 2, 2, 1, 2)], ids=str)
+@given(seed=st.integers(0, 10**6))
+def test_match_blocks_finds_the_best_pairing_of_poor_blocks_of_any_sizes(dims, seed):
+    rng = np.random.default_rng(seed)
+    true = [normal(rng, 14, d) for d in dims]
+    found = [true[j] + normal(rng, *true[j].shape) for j in rng.permutation(len(dims))]
+    apart = [[x @ np.linalg.pinv(x) - y @ np.linalg.pinv(y) for y in found] for x in true]
+    cost = np.sum(np.square(apart), axis=(2, 3)) / 2
+    best = scipy.optimize.linear_sum_assignment(cost)
+    matching = rv.match_blocks(found, true)
+    assert matching.order.tolist() == best[1].tolist()
+    np.testing.assert_allclose(matching.squared, cost[best])
+    np.testing.assert_allclose(matching.distances, np.linalg.norm(apart, 2, (2, 3))[best])
 
 
 def test_planted_has_the_stated_noise_and_blocks():

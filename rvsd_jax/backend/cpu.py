@@ -56,6 +56,15 @@ SERIAL_QR_ENTRIES = 8192
 THREADED_BLAS_FROM = 512
 """Factorisations of this size gain more from BLAS threads than XLA's products lose to them."""
 
+HOST_COPY_FROM = 2**20
+"""From this many bytes, NumPy copies an array to the device sooner than JAX."""
+
+CACHED_ROW_ENTRIES = 2**16
+"""A run of rows with this many entries stays in cache from its centring to its product."""
+
+PERMUTATIONS_UP_TO = 5
+"""Up to this many blocks, trying every pairing is quicker than the Hungarian algorithm."""
+
 DENSE_EIGENVALUES_UP_TO = 600
 """Above this order, Lanczos on a Cholesky factor finds the least eigenvalue sooner than eigh."""
 

@@ -14,7 +14,7 @@ from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.linalg.arrays import is_traced, matmul, rounding_level
 from rvsd_jax.linalg.factors import left_inverse, orthonormalize
-from rvsd_jax.linalg.inputs import as_inexact
+from rvsd_jax.linalg.inputs import as_argument
 from rvsd_jax.linalg.labels import arrange, size_labels
 from rvsd_jax.linalg.shapes import Flag, Labels, Matrix, Operators, Sizes
 
@@ -23,8 +23,8 @@ Subspaces = Sequence[Any] | Array | np.ndarray
 
 
 def as_columns(a: Any) -> Matrix:
-    """A basis as a matrix; a vector stands for one column."""
-    array = as_inexact(a, "a basis")
+    """A basis as a matrix; a vector stands for one column. It may still be on the host."""
+    array = as_argument(a, "a basis")
     array = array[:, None] if array.ndim == 1 else array
     if array.ndim != 2 or not 0 < array.shape[1] <= array.shape[0]:
         raise ValueError(

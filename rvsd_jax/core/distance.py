@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import permutations
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 from jaxtyping import Float, Int
 
+from rvsd_jax.backend import cpu
 from rvsd_jax.backend.entry import entry_point
 from rvsd_jax.backend.masking import maskable
 from rvsd_jax.core.blocks import Blocks, Subspaces, as_columns, independent_basis, joined
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, safe_sqrt
 from rvsd_jax.linalg.inputs import converts
 from rvsd_jax.linalg.shapes import Labels, Matrix, PerBlock, Scalar
-from rvsd_jax.linalg.spectra import largest_eigenvalues, singular_values
+from rvsd_jax.linalg.spectra import largest_eigenvalue, largest_eigenvalues, singular_values
 
 
 def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Matrix, Matrix, int]:
@@ -114,17 +117,26 @@ class Matching(NamedTuple):
     squared: PerBlock
 
 
-def _grouped(blocks: Any, side: str) -> tuple[Matrix, Labels, int]:
+class _Side(NamedTuple):
+    """One basis with its labels, or a basis of each block and no labels."""
+
+    bases: list[Matrix]
+    labels: Labels | None
+
+    def joined(self) -> tuple[Matrix, Labels]:
+        return joined(self.bases) if self.labels is None else (self.bases[0], self.labels)
+
+
+def _side(blocks: Any, side: str) -> tuple[_Side, int, int | None]:
+    """The blocks, their number, and the size of the largest if that is static."""
     if hasattr(blocks, "num_blocks"):
-        return (
-            getattr(blocks, f"{side}_basis"),
-            getattr(blocks, f"{side}_labels"),
-            blocks.num_blocks,
-        )
+        basis, labels = (getattr(blocks, f"{side}_{x}") for x in ("basis", "labels"))
+        dims = getattr(blocks, "dims", None)
+        return _Side([basis], labels), blocks.num_blocks, dims and max(x[side == "v"] for x in dims)
     if not isinstance(blocks, Sequence) and getattr(blocks, "ndim", 0) != 3:
         raise ValueError("blocks must be a list or stack of bases, or a decomposition")
-    columns, labels = joined([as_columns(basis) for basis in blocks])
-    return columns, labels, len(blocks)
+    bases = [as_columns(basis) for basis in blocks]
+    return _Side(bases, None), len(bases), max((x.shape[1] for x in bases), default=None)
 
 
 @entry_point
@@ -153,30 +165,56 @@ def match_blocks(
     """
     if side not in ("u", "v"):
         raise ValueError(f'side must be "u" or "v", not {side!r}')
-    (a, a_labels, count), (b, b_labels, other) = _grouped(estimate, side), _grouped(reference, side)
+    (found, count, _), (true, other, widest) = _side(estimate, side), _side(reference, side)
+    return _match(found, true, count, other, widest)
+
+
+def _assignment(cost: Matrix) -> Int[Array, " s"]:
+    """The column for each row that makes the total cost least."""
+    count = len(cost)
+    if count <= cpu.PERMUTATIONS_UP_TO:
+        orders = np.array(list(permutations(range(count))), np.int32)
+        chosen = np.eye(count, dtype=cost.dtype)[orders].reshape(len(orders), -1)
+        return jnp.asarray(orders)[jnp.argmin(matmul(chosen, cost.ravel()))]
+    from optax.assignment import hungarian_algorithm  # Importing optax takes half a second.
+
+    rows, columns = hungarian_algorithm(cost)
+    return jnp.zeros(count, jnp.int32).at[rows].set(columns.astype(jnp.int32))
+
+
+def _squared_norms(a: Matrix, labels: Labels, count: int, widest: int | None) -> PerBlock:
+    """The squared spectral norm of each group of columns."""
+    numbers = jnp.arange(count)
+    if widest is None or count * widest > 2 * len(labels):
+        return largest_eigenvalues(cross(a, a), labels, numbers)
+
+    def padded(number: Array) -> Scalar:
+        start = jnp.sum(labels < number)
+        columns, own = (lax.dynamic_slice_in_dim(x, start, widest, -1) for x in (a, labels))
+        columns = jnp.where(own[None] == number, columns, 0)
+        return largest_eigenvalue(cross(columns, columns))
+
+    return jax.vmap(padded)(numbers)
+
+
+@partial(jax.jit, static_argnums=(2, 3, 4))
+def _match(found: _Side, true: _Side, count: int, other: int, widest: int | None) -> Matching:
+    (a, a_labels), (b, b_labels) = found.joined(), true.joined()
     if count != other or a.shape[:-1] != b.shape[:-1] or a.ndim != 2:
         raise ValueError(
             f"cannot match {count} blocks with bases of shape {a.shape} to {other} with shape "
             f"{b.shape}; use jax.vmap for a batch"
         )
-    return _match(a, a_labels, b, b_labels, count)
-
-
-@partial(jax.jit, static_argnums=4)
-def _match(a: Matrix, a_labels: Labels, b: Matrix, b_labels: Labels, count: int) -> Matching:
-    from optax.assignment import hungarian_algorithm  # Importing optax takes half a second.
-
     dtype, numbers = jnp.result_type(a, b), jnp.arange(count)
     a, b, real = a.astype(dtype), b.astype(dtype), jnp.finfo(dtype).dtype
     in_a, in_b = ((x[None, :] == numbers[:, None]).astype(real) for x in (a_labels, b_labels))
     overlap = cross(a, b)
     cost = -matmul(matmul(in_b, abs2(overlap).T), in_a.T)
-    rows, columns = hungarian_algorithm(jnp.nan_to_num(lax.stop_gradient(cost)))
-    order = jnp.zeros(len(numbers), jnp.int32).at[rows].set(columns.astype(jnp.int32))
+    order = _assignment(jnp.nan_to_num(lax.stop_gradient(cost)))
 
     across = b - matmul(a, jnp.where(a_labels[:, None] == order[b_labels][None, :], overlap, 0))
     excess = in_a.sum(axis=1)[order] - in_b.sum(axis=1)
     squared = matmul(in_b, jnp.sum(abs2(across), axis=0)) + excess / 2
-    distances = safe_sqrt(largest_eigenvalues(cross(across, across), b_labels, numbers))
+    distances = safe_sqrt(_squared_norms(across, b_labels, count, widest))
     distances = jnp.clip(distances, jnp.minimum(jnp.abs(excess), 1), 1)
     return Matching(order, jnp.where(jnp.isnan(squared), jnp.nan, distances), squared)

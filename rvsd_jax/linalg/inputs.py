@@ -17,6 +17,8 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from rvsd_jax.backend.cpu import HOST_COPY_FROM
+from rvsd_jax.backend.transfer import to_device
 from rvsd_jax.linalg.limits import require_memory
 
 
@@ -82,6 +84,12 @@ def double_precision(a: Any, name: str = "the input", *, missing: bool = False) 
 
 def as_inexact(a: Any, name: str, *, missing: bool = False) -> Array:
     """A JAX array of the working dtype. Traced input is allowed, in lists too."""
+    array = as_argument(a, name, missing=missing)
+    return array if isinstance(array, Array) else to_device(array)
+
+
+def as_argument(a: Any, name: str, *, missing: bool = False) -> Any:
+    """``as_inexact`` for a jitted function, which takes a small array from NumPy more quickly."""
     if isinstance(a, Array):
         dtype = working_dtype(a.dtype)
         return a if a.dtype == dtype else a.astype(dtype)
@@ -94,7 +102,8 @@ def as_inexact(a: Any, name: str, *, missing: bool = False) -> Array:
     array = as_numbers(a, name, missing=missing)
     # A memory map or a broadcast view may stand for any size.
     require_memory(array.size, working_dtype(array.dtype), f"a copy of {name}")
-    return jnp.asarray(rounded(array, name))
+    array = rounded(array, name)
+    return array if array.nbytes < HOST_COPY_FROM else to_device(array)
 
 
 def rounded(array: np.ndarray, name: str) -> np.ndarray:
@@ -123,7 +132,7 @@ def converts[Function: Callable[..., Any]](*names: str) -> Callable[[Function], 
         def call(*args: Any, **options: Any) -> Any:
             bound = signature.bind(*args, **options)
             for name in names:
-                bound.arguments[name] = as_inexact(bound.arguments[name], name)
+                bound.arguments[name] = as_argument(bound.arguments[name], name)
             return function(*bound.args, **bound.kwargs)
 
         return cast(Function, call)

@@ -8,7 +8,7 @@ from jaxtyping import Int
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, safe_divide
-from rvsd_jax.linalg.shapes import Labels, Matrix, PerBlock, Vector
+from rvsd_jax.linalg.shapes import Labels, Matrix, PerBlock, Scalar, Vector
 
 
 @jax.custom_jvp
@@ -41,6 +41,11 @@ def _singular_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
     right = _eigh(cross(a, a))[1][:, ::-1]
     slopes = jnp.sum(matmul(a, right).conj() * matmul(tangents[0], right), axis=0).real
     return values, safe_divide(slopes, values)
+
+
+def largest_eigenvalue(hermitian: Matrix) -> Scalar:
+    """The last of the ascending eigenvalues."""
+    return _eigh(hermitian)[0][-1]
 
 
 def largest_eigenvalues(gram: Matrix, labels: Labels, numbers: Int[Array, " s"]) -> PerBlock:

@@ -9,6 +9,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from rvsd_jax.backend.transfer import to_device
 from rvsd_jax.linalg.arrays import is_traced
 from rvsd_jax.linalg.inputs import (
     as_numbers,
@@ -98,8 +99,8 @@ class HostRows:
     def on_device(self) -> Array:
         require_memory(self.data.size, self.dtype, "a copy of x")
         if self.origin is None:
-            return jnp.asarray(self[:])
-        return jnp.asarray(np.concatenate([self[rows] for rows in row_chunks(self)]))
+            return to_device(self[:])
+        return to_device(np.concatenate([self[rows] for rows in row_chunks(self)]))
 
 
 def as_rows(x: Any) -> Any:

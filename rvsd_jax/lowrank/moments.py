@@ -1,12 +1,16 @@
 """The mean and the scatter of rows, in one pass and without cancellation."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
+from rvsd_jax.backend.compiling import is_plain_call
+from rvsd_jax.backend.cpu import CACHED_ROW_ENTRIES
 from rvsd_jax.linalg.arrays import dagger, is_traced, matmul
 from rvsd_jax.lowrank.centring import HostRows, Mean, split_sum
 from rvsd_jax.lowrank.maps import CHUNK_ENTRIES, is_sharded, row_chunks
@@ -38,14 +42,33 @@ def _start(rows: Array, full: bool) -> _Sums:
     return _Sums(shift, scale, 0 * shift, jnp.zeros((n, n) if full else n, rows.dtype))
 
 
+def _added(sums: _Sums, rows: Any, basis: Any, product: Callable[[Any, Any], Any]) -> _Sums:
+    """For the arrays and the matrix product of JAX, or for those of NumPy."""
+    rows = rows - sums.shift[None]
+    rows *= 1 / sums.scale
+    rows = rows if basis is None else product(rows, basis)
+    full = sums.second.ndim == 2
+    second = product(dagger(rows), rows) if full else (rows.conj() * rows).sum(axis=0)
+    first = product(rows.__array_namespace__().ones(len(rows), rows.dtype), rows)
+    return sums._replace(first=sums.first + first, second=sums.second + second)
+
+
 @jax.jit
 def _add(sums: _Sums, rows: Array, basis: Array | None) -> _Sums:
-    rows = (rows - sums.shift[None]) * (1 / sums.scale)
-    rows = rows if basis is None else matmul(rows, basis)
-    full = sums.second.ndim == 2
-    second = matmul(dagger(rows), rows) if full else jnp.sum(rows.conj() * rows, axis=0)
-    first = matmul(jnp.ones(len(rows), rows.dtype), rows)
-    return sums._replace(first=sums.first + first, second=sums.second + second)
+    return _added(sums, rows, basis, matmul)
+
+
+def _on_host(start: _Sums, x: HostRows, basis: Array | None) -> _Sums:
+    """NumPy uses the symmetry of the product, which XLA does not, and needs no copy of the rows."""
+    sums, basis = jax.device_get((start, basis))
+    wide = np.result_type(sums.first, float)  # The runs are short, so their sums are many.
+    sums = sums._replace(first=sums.first.astype(wide), second=sums.second.astype(wide))
+    # A run of wide rows must be long enough to be worth adding to a matrix.
+    step = max(CACHED_ROW_ENTRIES // x.shape[1], x.shape[1] if sums.second.ndim == 2 else 1)
+    with np.errstate(all="ignore"):  # Entries that are not finite are reported later.
+        for first in range(0, x.shape[0], step):
+            sums = _added(sums, x[first : first + step], basis, np.matmul)
+        return jax.tree.map(lambda x, like: x.astype(like.dtype), sums, start)
 
 
 @partial(jax.jit, static_argnums=(2, 3))
@@ -68,6 +91,8 @@ def _sums(x: Any, basis: Array | None, full: bool) -> _Sums:
         plain = jax.device_count() == 1 or not (is_sharded(x) or is_traced(x))
         return _on_device(x, basis, full, plain and jax.default_backend() == "cpu")
     sums = _start(x.sample(), full)
+    if is_plain_call() and jax.default_backend() == "cpu":
+        return _on_host(sums, x, basis)
     for rows in row_chunks(x):
         # Waiting for the step before last bounds the memory, and lets copying overlap work.
         previous, sums = sums, _add(sums, x[rows], basis)

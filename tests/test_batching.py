@@ -10,7 +10,14 @@ from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.backend.lanes import in_lanes
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import inner
-from rvsd_jax.linalg.batching import anywhere, chunked, if_needed, quick_first, small_problems
+from rvsd_jax.linalg.batching import (
+    anywhere,
+    chunked,
+    if_needed,
+    quick_first,
+    small_problems,
+    use_lanes,
+)
 from tests.truth import normal, relative
 
 
@@ -78,6 +85,14 @@ def test_each_item_of_nested_batches_takes_its_own_route(shape):
     # A batch too small for lanes gains nothing by a shortcut.
     np.testing.assert_allclose(found[0], x + y if wanted.size < 16 else wanted)
     np.testing.assert_allclose(found[1:], [wanted] * 3)
+
+
+def test_lanes_can_be_turned_off_for_a_function_that_was_traced_with_them():
+    route = jax.jit(jax.vmap(quick_first(lambda x: (x, x > 0), jnp.negative)))
+    x = np.arange(1.0, 21)
+    assert route(x).tolist() == x.tolist()
+    with use_lanes(False):
+        assert route(x).tolist() == (-x).tolist()
 
 
 @pytest.mark.parametrize(("n", "dtype"), [(1, float), (5, float), (16, complex)])

@@ -129,7 +129,9 @@ def test_bad_configs_are_named_before_any_work(rvsd, text, message):
 
 
 def test_every_config_is_valid_and_ships(rvsd):
+    listed = [line.split()[0] for line in rvsd("config")[1].splitlines()]
     for path in (ROOT / "configs").glob("*.toml"):
+        assert path.stem in listed
         assert rvsd("config", path.stem)[1] == path.read_text()
         config = read_config(path)
         assert Study(config.model, config.metrics, None).complete(config.grid)

@@ -12,8 +12,9 @@ def run(args: argparse.Namespace) -> None:
     folder = resources.files("rvsd_jax.sweep") / "configs"
     texts = {x.name.removesuffix(".toml"): x.read_text("utf-8") for x in folder.iterdir()}
     if args.name is None:
+        width = max(map(len, texts)) + 2
         for name, text in sorted(texts.items()):
-            print(f"{name:14}{text.splitlines()[0].removeprefix('# ')}")
+            print(f"{name:{width}}{text.splitlines()[0].removeprefix('# ')}")
         return
     name = args.name.lower().removesuffix(".toml")
     require_known("config", [name], sorted(texts))

@@ -16,7 +16,7 @@ from rvsd_jax.linalg.stacks import Dimensions
 START_TOL = 0.03
 """The ``tol`` of a null space that is only the start of a least-squares fit."""
 _ALGEBRA_TOL = 1e-4
-_MOST_STARTS, _MOST_LARGE_STARTS = 16, 6
+MOST_STARTS, _MOST_LARGE_STARTS = 16, 6
 
 Arrays = tuple[Operators, Matrix | None, Matrix | None]
 """The operators, the domain and the codomain."""
@@ -47,7 +47,7 @@ class Plan(NamedTuple):
         """The most starts that the refined method tries."""
         if self.num_blocks == 1:
             return 1
-        return _MOST_LARGE_STARTS if self.solver == "element" else _MOST_STARTS
+        return _MOST_LARGE_STARTS if self.solver == "element" else MOST_STARTS
 
     @property
     def for_restarts(self) -> Plan:

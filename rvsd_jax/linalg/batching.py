@@ -22,6 +22,9 @@ from rvsd_jax.backend.lanes import in_lanes, with_lane_rule
 
 Function = Callable[..., Any]
 
+use_lanes = jax.make_user_context(True)
+"""Tracing ``with use_lanes(False)`` gives a program that is slower, but compiles much sooner."""
+
 
 class _Batch(NamedTuple):
     """The arguments of ``size`` calls. A leaf has the batch first, or its axis is None."""
@@ -45,7 +48,7 @@ class _Batch(NamedTuple):
     def lanes(self) -> int:
         """The items to take at once in lanes, or 1 if they are too few or too large."""
         largest = max(x.size for x in jax.tree.leaves(self.item()))
-        if self.size < cpu.FEWEST_LANES or largest > cpu.LANE_ENTRIES:
+        if self.size < cpu.FEWEST_LANES or largest > cpu.LANE_ENTRIES or not use_lanes.value:
             return 1
         if self.size >= 4 * cpu.LANES:  # Padding the last chunk then costs little.
             return cpu.LANES

@@ -15,6 +15,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from rvsd_jax.backend import cpu
 from rvsd_jax.backend.compiling import quick_options
+from rvsd_jax.core.plan import MOST_STARTS
+from rvsd_jax.linalg.batching import use_lanes
 from rvsd_jax.linalg.limits import require_memory
 from rvsd_jax.sweep.config import Config
 from rvsd_jax.sweep.fingerprint import fingerprint
@@ -43,10 +45,12 @@ class Shape:
         self.counts = (*(len(layout.grid[name]) for name in layout.traced), layout.trials)
         self.mesh = Mesh(np.array(jax.devices()), ("trials",))
         entries = study.outline(static).operators.size if study.makes_instances else None
-        rows = math.prod(self.counts) * layout.width
-        brief = entries is not None and rows * entries < cpu.BRIEF_SWEEP_ENTRIES
-        self.compiler_options = quick_options(optimized=not brief)
-        self._most_instances, self._most_rows = chunk, self._usual_rows(entries, brief)
+        work = math.prod(self.counts) * layout.width * (entries or math.inf)
+        self._lanes = work >= cpu.BRIEF_SWEEP_ENTRIES
+        # Lanes serve only the first start, but optimised code serves the restarts too.
+        work *= MOST_STARTS if static.get("method") == "refined" else 1
+        self.compiler_options = quick_options(optimized=work >= cpu.BRIEF_SWEEP_ENTRIES)
+        self._most_instances, self._most_rows = chunk, self._usual_rows(entries)
         whole = self.chunk(math.prod(self.counts), layout.width), layout.width
         require_memory(2000 * math.prod(whole), float, "one chunk", "lower the chunk")
         self.traces = {whole: self._trace(*whole)}
@@ -74,13 +78,11 @@ class Shape:
             digest.update(self._outputs[values])
         return digest.hexdigest()
 
-    def _usual_rows(self, entries: int | None, brief: bool) -> int:
+    def _usual_rows(self, entries: int | None) -> int:
         # A model that makes its own measurements does not show its size, so it goes cautiously.
         few = cpu.FEWEST_LANES - 1
         rows = min(cpu.SWEEP_CHUNK_ROWS, cpu.SWEEP_CHUNK_ENTRIES // entries) if entries else few
-        if jax.default_backend() != "cpu":
-            return _ACCELERATOR_FACTOR * rows
-        return min(rows, few) if brief else rows  # Lanes too are slow to compile.
+        return rows if jax.default_backend() == "cpu" else _ACCELERATOR_FACTOR * rows
 
     def chunk(self, instances: int, width: int) -> int:
         """The instances in one step, on all devices together, such that the steps come out even."""
@@ -98,7 +100,8 @@ class Shape:
         )
         gathered = NamedSharding(self.mesh, _SHARED) if jax.process_count() > 1 else None
         inputs = self.inputs(np.zeros(1, int), np.arange(width), chunk)
-        return jax.jit(step, out_shardings=gathered).trace(*inputs)
+        with use_lanes(self._lanes):
+            return jax.jit(step, out_shardings=gathered).trace(*inputs)
 
     def lower(self, chunk: int, width: int) -> Any:
         """A function that compiles a step. JAX frees the code once the trace is let go."""

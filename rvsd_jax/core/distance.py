@@ -19,7 +19,7 @@ from rvsd_jax.core.blocks import Blocks, Subspaces, as_columns, independent_basi
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, safe_sqrt
 from rvsd_jax.linalg.inputs import converts
 from rvsd_jax.linalg.shapes import Labels, Matrix, PerBlock, Scalar
-from rvsd_jax.linalg.spectra import largest_eigenvalue, largest_eigenvalues, singular_values
+from rvsd_jax.linalg.spectra import eigenvalues, largest_eigenvalues, singular_values
 
 
 def _compare(a: ArrayLike, b: ArrayLike) -> tuple[Matrix, Matrix, int]:
@@ -192,7 +192,7 @@ def _squared_norms(a: Matrix, labels: Labels, count: int, widest: int | None) ->
         start = jnp.sum(labels < number)
         columns, own = (lax.dynamic_slice_in_dim(x, start, widest, -1) for x in (a, labels))
         columns = jnp.where(own[None] == number, columns, 0)
-        return largest_eigenvalue(cross(columns, columns))
+        return eigenvalues(cross(columns, columns))[-1]
 
     return jax.vmap(padded)(numbers)
 

@@ -8,7 +8,7 @@ from jaxtyping import Int
 from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg import lapack
 from rvsd_jax.linalg.arrays import abs2, cross, matmul, safe_divide
-from rvsd_jax.linalg.shapes import Labels, Matrix, PerBlock, Scalar, Vector
+from rvsd_jax.linalg.shapes import Labels, Matrix, PerBlock, Vector
 
 
 @jax.custom_jvp
@@ -43,9 +43,9 @@ def _singular_values_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple
     return values, safe_divide(slopes, values)
 
 
-def largest_eigenvalue(hermitian: Matrix) -> Scalar:
-    """The last of the ascending eigenvalues."""
-    return _eigh(hermitian)[0][-1]
+def eigenvalues(hermitian: Matrix) -> Vector:
+    """The eigenvalues, ascending."""
+    return _eigh(hermitian)[0]
 
 
 def largest_eigenvalues(gram: Matrix, labels: Labels, numbers: Int[Array, " s"]) -> PerBlock:

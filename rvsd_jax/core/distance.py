@@ -127,16 +127,16 @@ class _Side(NamedTuple):
         return joined(self.bases) if self.labels is None else (self.bases[0], self.labels)
 
 
-def _side(blocks: Any, side: str) -> tuple[_Side, int, int | None]:
-    """The blocks, their number, and the size of the largest if that is static."""
+def _side(blocks: Any, side: str) -> tuple[_Side, int, int]:
+    """The blocks, their number, and the size of the largest if that is static, or else 0."""
     if hasattr(blocks, "num_blocks"):
         basis, labels = (getattr(blocks, f"{side}_{x}") for x in ("basis", "labels"))
-        dims = getattr(blocks, "dims", None)
-        return _Side([basis], labels), blocks.num_blocks, dims and max(x[side == "v"] for x in dims)
+        sizes = [x[side == "v"] for x in getattr(blocks, "dims", None) or ()]
+        return _Side([basis], labels), blocks.num_blocks, max(sizes, default=0)
     if not isinstance(blocks, Sequence) and getattr(blocks, "ndim", 0) != 3:
         raise ValueError("blocks must be a list or stack of bases, or a decomposition")
     bases = [as_columns(basis) for basis in blocks]
-    return _Side(bases, None), len(bases), max((x.shape[1] for x in bases), default=None)
+    return _Side(bases, None), len(bases), max((x.shape[1] for x in bases), default=0)
 
 
 @entry_point
@@ -182,10 +182,10 @@ def _assignment(cost: Matrix) -> Int[Array, " s"]:
     return jnp.zeros(count, jnp.int32).at[rows].set(columns.astype(jnp.int32))
 
 
-def _squared_norms(a: Matrix, labels: Labels, count: int, widest: int | None) -> PerBlock:
+def _squared_norms(a: Matrix, labels: Labels, count: int, widest: int) -> PerBlock:
     """The squared spectral norm of each group of columns."""
     numbers = jnp.arange(count)
-    if widest is None or count * widest > 2 * len(labels):
+    if not 0 < count * widest <= 2 * len(labels):  # Padding to one size would cost too much.
         return largest_eigenvalues(cross(a, a), labels, numbers)
 
     def padded(number: Array) -> Scalar:
@@ -198,7 +198,7 @@ def _squared_norms(a: Matrix, labels: Labels, count: int, widest: int | None) ->
 
 
 @partial(jax.jit, static_argnums=(2, 3, 4))
-def _match(found: _Side, true: _Side, count: int, other: int, widest: int | None) -> Matching:
+def _match(found: _Side, true: _Side, count: int, other: int, widest: int) -> Matching:
     (a, a_labels), (b, b_labels) = found.joined(), true.joined()
     if count != other or a.shape[:-1] != b.shape[:-1] or a.ndim != 2:
         raise ValueError(

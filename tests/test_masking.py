@@ -30,7 +30,7 @@ def without_check(b, t):
 
 @pytest.mark.parametrize("trial", [with_check, without_check])
 def test_masked_trials_leave_the_gradient_of_the_good_ones(trial):
-    mesh = jax.make_mesh((2,), ("trials",))
+    mesh = jax.make_mesh((min(2, jax.device_count()),), ("trials",))
     shards = jax.device_put(trials, jax.NamedSharding(mesh, jax.P("trials")))
 
     @jax.jit

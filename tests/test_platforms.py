@@ -23,7 +23,8 @@ ON_TPU = "distances", "models", "null_space_bound", "svd", "latent_factors", "pc
 
 
 def sharded(array):
-    return jax.device_put(array, jax.NamedSharding(jax.make_mesh((2,), ("rows",)), jax.P("rows")))
+    mesh = jax.make_mesh((min(2, jax.device_count()),), ("rows",))
+    return jax.device_put(array, jax.NamedSharding(mesh, jax.P("rows")))
 
 
 @pytest.fixture(scope="class")

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from sklearn.decomposition import PCA
 
 import rvsd_jax as rv
+from rvsd_jax.lowrank import moments
 from tests.truth import distance, normal, relative, slope
 
 
@@ -116,8 +117,11 @@ def test_pca_of_many_rows_on_the_host_is_as_accurate_as_their_dtype(dtype):
         np.testing.assert_allclose(found, true, rtol=50 * np.finfo(dtype).eps)
 
 
-def test_pca_gradient():
-    x, direction = normal(np.random.default_rng(0), 2, 30, 5)
+@pytest.mark.parametrize("rows", [30, 150], ids=["at once", "in chunks"])
+def test_pca_gradient(rows, monkeypatch):
+    monkeypatch.setattr(moments, "CHUNK_ENTRIES", 64 * 5)
+    monkeypatch.setattr(jax, "device_count", lambda: 1)  # Else traced rows might be sharded.
+    x, direction = normal(np.random.default_rng(0), 2, rows, 5)
 
     def loss(x):
         found = rv.pca(x, 2)

@@ -11,6 +11,7 @@ from jax import Array, lax
 
 from rvsd_jax.backend.compiling import is_plain_call
 from rvsd_jax.backend.cpu import CACHED_ROW_ENTRIES
+from rvsd_jax.backend.entry import standard_promotion
 from rvsd_jax.linalg.arrays import dagger, is_traced, matmul
 from rvsd_jax.lowrank.centring import HostRows, Mean, split_sum
 from rvsd_jax.lowrank.maps import CHUNK_ENTRIES, is_sharded, row_chunks
@@ -71,18 +72,28 @@ def _on_host(start: _Sums, x: HostRows, basis: Array | None) -> _Sums:
         return jax.tree.map(lambda x, like: x.astype(like.dtype), sums, start)
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _add_in_chunks(step: int, sums: _Sums, x: Array, basis: Array | None) -> _Sums:
+    def add(k: Array, sums: _Sums) -> _Sums:
+        return _add(sums, lax.dynamic_slice_in_dim(x, k * step, step), basis)
+
+    whole = len(x) // step
+    return _add(lax.fori_loop(0, whole, add, sums), x[whole * step :], basis)
+
+
+@_add_in_chunks.defjvp
+@standard_promotion
+def _add_in_chunks_jvp(step: int, primals: Any, tangents: Any) -> tuple[_Sums, _Sums]:
+    """Through the loop, a gradient would add an array of the size of x for every chunk."""
+    return _add_in_chunks(step, *primals), jax.jvp(_add, primals, tangents)[1]
+
+
 @partial(jax.jit, static_argnums=(2, 3))
 def _on_device(x: Array, basis: Array | None, full: bool, in_chunks: bool) -> _Sums:
     step = CHUNK_ENTRIES // x.shape[1]
     if not in_chunks or step < 64 or len(x) < 2 * step:
         return _add(_start(x, full), x, basis)
-
-    def add(k: Array, sums: _Sums) -> _Sums:
-        return _add(sums, lax.dynamic_slice_in_dim(x, k * step, step), basis)
-
-    whole = len(x) // step
-    sums = lax.fori_loop(0, whole, add, _start(x[::whole], full))
-    return _add(sums, x[whole * step :], basis)
+    return _add_in_chunks(step, _start(x[:: len(x) // step], full), x, basis)
 
 
 def _sums(x: Any, basis: Array | None, full: bool) -> _Sums:

@@ -1,6 +1,6 @@
 """Sizes at which one way of computing overtakes another on a CPU.
 
-They were measured on two cores of an AMD EPYC, and depend on caches, on LAPACK and
+Most were measured on two cores of an AMD EPYC. They depend on caches, on LAPACK and
 on XLA's cost for each operation. Only the first three change an answer beyond rounding: two select
 an algorithm, and one a default tolerance.
 """
@@ -34,7 +34,8 @@ SWEEP_CHUNK_ROWS, SWEEP_CHUNK_ENTRIES = 512, 2**18
 """The most trials, and entries of their operators, that a device takes in one step of a sweep."""
 
 BRIEF_SWEEP_ENTRIES = 2**19
-"""With fewer entries in all its trials, a sweep would take longer to optimise than to run."""
+"""With fewer entries in all its trials, a sweep would take longer to optimise, or to compile in
+lanes, than to run."""
 
 ARITHMETIC_BOUND_ENTRIES = 2**13
 """Products with a larger stack are bound by arithmetic, so single precision speeds them up."""
@@ -57,13 +58,13 @@ THREADED_BLAS_FROM = 512
 """Factorisations of this size gain more from BLAS threads than XLA's products lose to them."""
 
 HOST_COPY_FROM = 2**20
-"""From this many bytes, NumPy copies an array to the device sooner than JAX."""
+"""JAX copies a tiny array to the device sooner, and NumPy one of 3 MB. This lies between."""
 
 CACHED_ROW_ENTRIES = 2**16
 """A run of rows with this many entries stays in cache from its centring to its product."""
 
 PERMUTATIONS_UP_TO = 5
-"""Up to this many blocks, trying every pairing is quicker than the Hungarian algorithm."""
+"""Up to 120 pairings are one small product, in place of the Hungarian algorithm's loops."""
 
 DENSE_EIGENVALUES_UP_TO = 600
 """Above this order, Lanczos on a Cholesky factor finds the least eigenvalue sooner than eigh."""

@@ -12,10 +12,7 @@ _ALIGNMENT = 64  # XLA adopts host memory that starts at a multiple of this many
 
 
 def to_device(array: np.ndarray) -> Array:
-    """``jnp.asarray``. For a large array on a CPU, that takes five times as long as NumPy's copy.
-
-    It copies twice, and without the huge pages that NumPy asks Linux for.
-    """
+    """``jnp.asarray``, which on a CPU is up to five times slower than a copy by NumPy."""
     if array.nbytes < cpu.HOST_COPY_FROM or not is_plain_call() or jax.default_backend() != "cpu":
         return jnp.asarray(array)
     room = np.empty(array.nbytes + _ALIGNMENT, np.uint8)

@@ -143,7 +143,7 @@ class Proposer:
         kind: Kind,
         noise: float,
         rng: np.random.Generator,
-        most_noise: float = np.inf,
+        most_noise: float,
     ) -> None:
         self.operators, self.kind, self.noise, self.rng = operators, kind, noise, rng
         self.most_noise = most_noise

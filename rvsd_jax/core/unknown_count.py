@@ -13,6 +13,7 @@ from rvsd_jax.core.result import Decomposition
 from rvsd_jax.core.status import Status
 from rvsd_jax.core.verdict import TRUSTED
 from rvsd_jax.discovery.findings import Findings
+from rvsd_jax.discovery.known_count import clear_blocks
 from rvsd_jax.discovery.precision import stored_precision
 from rvsd_jax.discovery.search import search
 from rvsd_jax.discovery.split import Split, orthonormal_blocks
@@ -82,12 +83,16 @@ def _assemble(
     )
 
 
-def search_alone(operators: np.ndarray, rng: np.random.Generator) -> Decomposition:
-    """The search's own blocks, for finite operators in double precision. Nothing is compiled."""
-    found, spans = (
-        search(operators, "equivalence", rng),
-        [np.eye(n) for n in operators.shape[:0:-1]],
-    )
+def search_alone(
+    operators: np.ndarray, count: int | None, rng: np.random.Generator
+) -> Decomposition:
+    """The search's own blocks, for finite operators in double precision. Nothing is compiled.
+
+    It stops at ``count`` blocks if they are clear.
+    """
+    clear = clear_blocks(operators, count, rng) if count else None
+    found = clear or search(operators, "equivalence", rng)
+    spans = [np.eye(n) for n in operators.shape[:0:-1]]
     return _assemble(operators, spans, found, status_of(found), working_dtype(operators.dtype))
 
 

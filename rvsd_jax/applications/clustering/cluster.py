@@ -109,7 +109,8 @@ def _polished(
 
     def decomposed(x: np.ndarray, sample: Sample) -> Iterator[Decomposed]:
         if method is None:
-            yield from decompositions(sample, count, affine, partial(search_alone, rng=rng), rng)
+            search = partial(search_alone, count=count, rng=rng)
+            yield from decompositions(sample, count, affine, search, rng)
         elif dims is None:
             solve = partial(decompose, num_blocks=count, method=method, key=key, check=False)
             yield from decompositions(sample, count, affine, solve, rng)

@@ -1,0 +1,27 @@
+"""Distinct blocks whose number is known, and whose noise is light."""
+
+import numpy as np
+
+from rvsd_jax.discovery.findings import Findings, level, ordered
+from rvsd_jax.discovery.fit import Problem, evaluate, polish
+from rvsd_jax.discovery.frames import principal
+from rvsd_jax.discovery.proposals import Proposer
+from rvsd_jax.discovery.split import rms
+from rvsd_jax.discovery.thresholds import CLEAR, ROUNDING
+from rvsd_jax.discovery.verdict import predicted_error
+
+
+def clear_blocks(operators: np.ndarray, count: int, rng: np.random.Generator) -> Findings | None:
+    """The first proposal that has this many blocks and leaves little off them, if there is one.
+
+    A search spends most of its time on showing that its blocks split no further. It also takes
+    a block that is much noisier than the others for a triangular coupling. The count spares both.
+    """
+    problem = Problem(principal(operators / rms(operators), ROUNDING), "equivalence")
+    for frame, start in Proposer(problem.operators, problem.kind, ROUNDING, rng, CLEAR**-0.5):
+        if start.split.count == count:
+            fit = polish(evaluate(problem, frame.leave(start.split)), ROUNDING)
+            error = predicted_error(fit, np.arange(count), fit.noise, ROUNDING, rng)
+            split, classes = ordered(fit.split, np.arange(count))
+            return Findings(split, classes, fit.noise, (level(split, fit.noise),), uncertainty=error)
+    return None

@@ -48,9 +48,6 @@ SMALLEST_TILE = 12
 TILED_WORK_SHARE = 0.6
 """Products by tiles pay for their gathers if they do at most this share of the dense work."""
 
-TRANSPOSE_FROM = 8
-"""From this size, XLA's product with a transpose folded in is three times slower than without."""
-
 SERIAL_QR_ENTRIES = 8192
 """Beyond this, OpenBLAS wakes its threads for a rank-one update, and they compete with XLA's."""
 

@@ -23,5 +23,7 @@ def clear_blocks(operators: np.ndarray, count: int, rng: np.random.Generator) ->
             fit = polish(evaluate(problem, frame.leave(start.split)), ROUNDING)
             error = predicted_error(fit, np.arange(count), fit.noise, ROUNDING, rng)
             split, classes = ordered(fit.split, np.arange(count))
-            return Findings(split, classes, fit.noise, (level(split, fit.noise),), uncertainty=error)
+            return Findings(
+                split, classes, fit.noise, (level(split, fit.noise),), uncertainty=error
+            )
     return None

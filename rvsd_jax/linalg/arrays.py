@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from rvsd_jax.backend import cpu
 from rvsd_jax.backend.lane_rules import product
 from rvsd_jax.backend.lanes import with_lane_rule
 
@@ -24,10 +23,7 @@ def dagger[Either: (Array, np.ndarray)](a: Either) -> Either:
 
 def cross(a: Array, b: Array) -> Array:
     """aᴴ b, the inner products of two sets of columns."""
-    if min(*a.shape[-2:], b.shape[-1]) < cpu.TRANSPOSE_FROM or jnp.iscomplexobj(a):
-        return matmul(dagger(a), b)
-    # Folded into the product, the transpose makes it three times slower on a CPU (JAX 0.10).
-    return matmul(lax.optimization_barrier(dagger(a)), b)
+    return matmul(dagger(a), b)
 
 
 def abs2[Either: (Array, np.ndarray)](a: Either) -> Either:

@@ -27,21 +27,19 @@ def _finite(a: Matrix) -> Matrix:
 
 @_kernel
 def cholesky(a: Matrix) -> Matrix:
-    """The upper factor R of a Hermitian a = Rᴴ R; NaN unless it is positive definite."""
-    # LAPACK stores columns, so these transposes are the ones that move no data.
-    return lax.linalg.cholesky(lax.optimization_barrier(a).T, symmetrize_input=False).T
+    """The lower factor L of a Hermitian a = L Lᴴ; NaN unless it is positive definite."""
+    return lax.linalg.cholesky(a, symmetrize_input=False)
 
 
 @_kernel
 def cholesky_solve(factor: Matrix, rows: Matrix) -> Matrix:
-    """Solve Rᴴ R x = b for each row b."""
-    return jax.scipy.linalg.cho_solve((factor.T, True), rows.T.conj()).T.conj()
+    """Solve L Lᴴ x = b for each row b."""
+    return jax.scipy.linalg.cho_solve((factor, True), rows.T).T
 
 
 def _inverse_cholesky(a: Matrix) -> Matrix:
-    factor = lax.linalg.cholesky(a, symmetrize_input=False)
     return lax.linalg.triangular_solve(
-        factor, eye_like(a), lower=True, transpose_a=True, conjugate_a=True
+        cholesky(a), eye_like(a), lower=True, transpose_a=True, conjugate_a=True
     )
 
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
-from jax import Array, lax
+from jax import Array
 from jax.experimental import sparse
 
-from rvsd_jax.linalg.arrays import abs2, dagger, is_traced, matmul
+from rvsd_jax.linalg.arrays import abs2, cross, dagger, is_traced, matmul
 from rvsd_jax.linalg.inputs import as_inexact, as_numbers, is_sparse, working_dtype
 from rvsd_jax.linalg.limits import require_memory
 
@@ -81,9 +81,8 @@ class Map:
 
     def _backward(self, y: Array) -> Array:
         if self.is_dense:
-            # Folded into the product, either transpose halves its speed on a CPU (JAX 0.10).
-            rows = matmul(lax.optimization_barrier(dagger(y)), self.data)
-            return dagger(lax.optimization_barrier(rows))
+            # Without the barrier XLA transposes the data, which costs a quarter more on a CPU.
+            return dagger(lax.optimization_barrier(cross(y, self.data)))
         if self.free is None:
             return (self.data.T @ y.conj()).conj()
         if self.free.rmatmul is not None:

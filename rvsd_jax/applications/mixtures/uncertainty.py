@@ -40,7 +40,7 @@ def standard_errors(fit: FixedPoint) -> PerBlock:
     if fit.components.weights.ndim > 1:
         return jax.vmap(standard_errors)(fit)
     samples, found, ties = lax.stop_gradient((fit.samples, fit.components, fit.ties))
-    roots = jax.vmap(lapack.cholesky)(found.covariances)
+    roots = jax.vmap(lapack.cholesky)(found.covariances).mT
     whiteners = jax.vmap(lapack.inverse_cholesky)(found.covariances)
 
     def transformed(change: Components, scales: Array, maps: Array) -> Components:

@@ -45,10 +45,15 @@ class _Batch(NamedTuple):
         shapes = self.each(lambda x: jax.ShapeDtypeStruct(x.shape[1:], x.dtype))
         return jax.tree.unflatten(self.structure, shapes)
 
+    @property
+    def worth_compiling(self) -> bool:
+        """Whether the items are enough to repay a quicker program that compiles for longer."""
+        return self.size >= cpu.FEWEST_LANES and use_lanes.value
+
     def lanes(self) -> int:
         """The items to take at once in lanes, or 1 if they are too few or too large."""
         largest = max(x.size for x in jax.tree.leaves(self.item()))
-        if self.size < cpu.FEWEST_LANES or largest > cpu.LANE_ENTRIES or not use_lanes.value:
+        if not self.worth_compiling or largest > cpu.LANE_ENTRIES:
             return 1
         if self.size >= 4 * cpu.LANES:  # Padding the last chunk then costs little.
             return cpu.LANES
@@ -169,13 +174,13 @@ def small_problems(function: Function) -> Function:
 def quick_first(quick: Function, thorough: Function) -> Function:
     """``thorough``, with a shortcut: ``quick`` returns the same, and whether it has succeeded.
 
-    A batch of small problems takes the shortcut in lanes, and then those that are left go one at a
+    A batch takes the shortcut, in lanes if it can, and then the problems that are left go one at a
     time, so none waits for another. A plain call compiles ``thorough`` only when it first needs it.
     """
     quick, thorough = quick_jit(quick), quick_jit(thorough)
 
     def rule(batch: _Batch) -> Any:
-        if batch.lanes() == 1:
+        if not batch.worth_compiling:
             return batch.in_chunks(thorough, 1)
         results, succeeded = batch.in_chunks(quick, batch.lanes())
         return batch.where(~succeeded, thorough, results, 1)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.sparse
 import scipy.sparse.linalg
-from jax import Array
+from jax import Array, lax
 from jax.experimental import sparse
 
 from rvsd_jax.linalg.arrays import abs2, cross, dagger, is_traced, matmul

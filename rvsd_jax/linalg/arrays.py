@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from rvsd_jax.backend import cpu
 from rvsd_jax.backend.lane_rules import product
 from rvsd_jax.backend.lanes import with_lane_rule
 
@@ -23,7 +24,8 @@ def dagger[Either: (Array, np.ndarray)](a: Either) -> Either:
 
 def cross(a: Array, b: Array) -> Array:
     """aᴴ b, the inner products of two sets of columns."""
-    return matmul(dagger(a), b)
+    large = min(*a.shape[-2:], b.shape[-1]) >= cpu.TRANSPOSE_FROM
+    return matmul(lax.optimization_barrier(dagger(a)) if large else dagger(a), b)
 
 
 def abs2[Either: (Array, np.ndarray)](a: Either) -> Either:

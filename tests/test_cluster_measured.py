@@ -118,11 +118,11 @@ def test_the_filter_finds_every_copy_of_a_repeated_eigenvalue():
     np.testing.assert_allclose(values, np.linalg.eigvalsh(walk.toarray())[:-6:-1], atol=1e-4)
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_the_decomposition_parts_a_noisy_cluster_from_a_clean_one(seed):
+@pytest.mark.parametrize(("seed", "count"), [(0, 2), (1, 2), (2, None), (3, None)])
+def test_the_decomposition_parts_a_noisy_cluster_from_a_clean_one(seed, count):
     x, labels, bases = subspaces(seed, (2, 3), 7, each=100)
     x[labels == 0] = noisy(np.random.default_rng(seed), x[labels == 0], 1e-3)
-    found = rv.cluster_subspaces(x, 2)
+    found = rv.cluster_subspaces(x, count)
     assert found.start == "decomposition"
     assert found.decomposition.sizes.tolist() == [[3, 2], [6, 3]]
     assert misclassified(found.labels, labels) == 0

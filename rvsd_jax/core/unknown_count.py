@@ -83,15 +83,12 @@ def _assemble(
     )
 
 
-def search_alone(
-    operators: np.ndarray, count: int | None, rng: np.random.Generator
-) -> Decomposition:
+def search_alone(operators: np.ndarray, likely: int, rng: np.random.Generator) -> Decomposition:
     """The search's own blocks, for finite operators in double precision. Nothing is compiled.
 
-    It stops at ``count`` blocks if they are clear.
+    It stops at the ``likely`` number of blocks if they are clear.
     """
-    clear = clear_blocks(operators, count, rng) if count else None
-    found = clear or search(operators, "equivalence", rng)
+    found = clear_blocks(operators, likely, rng) or search(operators, "equivalence", rng)
     spans = [np.eye(n) for n in operators.shape[:0:-1]]
     return _assemble(operators, spans, found, status_of(found), working_dtype(operators.dtype))
 

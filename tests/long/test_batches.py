@@ -27,3 +27,14 @@ def test_easy_and_hard_trials_in_one_batch(method, dtype):
         (value, _), gradient = alone(b)
         assert relative(values[k], value) < 1e-8
         assert relative(gradients[k], gradient) < 1e-6
+
+
+def test_a_batch_too_large_for_lanes_hands_on_its_hard_trials():
+    cases = [(10, 1e-4)] * 14 + [(3, 0.1), (1000, 1e-8)]
+    truths = [plant(k, (3, 4), 48, *x) for k, x in enumerate(cases)]
+    solve = jax.jit(jax.vmap(lambda b: rv.decompose(b, 2)))
+    batch = solve(np.array([truth.operators for truth in truths]))
+    assert batch.ok.all()
+    for k, truth in enumerate(truths):
+        alone = rv.decompose(truth.operators, 2)
+        assert relative(batch.u_projectors[k], alone.u_projectors) < 1e-6

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import jax
@@ -107,12 +106,13 @@ def _polished(
     x, dtype = _finite(points), working_dtype(points.dtype)
     scale, rng = np.abs(x).max() or 1, generator(key)
 
-    def decomposed(x: np.ndarray, sample: Sample) -> Iterator[Decomposed]:
+    def solve(operators: np.ndarray, visible: int) -> Decomposition:
         if method is None:
-            search = partial(search_alone, count=count, rng=rng)
-            yield from decompositions(sample, count, affine, search, rng)
-        elif dims is None:
-            solve = partial(decompose, num_blocks=count, method=method, key=key, check=False)
+            return search_alone(operators, visible, rng)
+        return decompose(operators, count, method=method, key=key, check=False)
+
+    def decomposed(x: np.ndarray, sample: Sample) -> Iterator[Decomposed]:
+        if method is None or dims is None:
             yield from decompositions(sample, count, affine, solve, rng)
         else:
             alone = _algebraic(x, Recipe(dims, bool(affine), None, method, False), key)

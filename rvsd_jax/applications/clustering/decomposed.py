@@ -16,7 +16,8 @@ from rvsd_jax.core.result import Decomposition
 from rvsd_jax.discovery.thresholds import ROUNDING
 from rvsd_jax.lowrank.rank import leading_gap
 
-Solve = Callable[[np.ndarray], Decomposition]
+Solve = Callable[[np.ndarray, int], Decomposition]
+"""Takes the operators, and the number of blocks that the points show."""
 
 
 class Decomposed(NamedTuple):
@@ -100,7 +101,7 @@ def decompositions(
     finest = 1
     for whitened in {None: (linear, lifted), False: (linear,), True: (lifted,)}[affine]:
         for x, upper, lower in _problems(whitened, rng):
-            if finest < _visible_blocks(upper, count, rng) <= lower.shape[1]:
-                found = solve(whitened_derivatives(x, upper, lower))
+            if finest < (visible := _visible_blocks(upper, count, rng)) <= lower.shape[1]:
+                found = solve(whitened_derivatives(x, upper, lower), visible)
                 yield (each := Decomposed(found, _blocks_of_points(found, lower), x.shape[1]))
                 finest = max(finest, each.num_clusters)

@@ -18,12 +18,12 @@ def clear_blocks(operators: np.ndarray, count: int, rng: np.random.Generator) ->
     a block that is much noisier than the others for a triangular coupling. The count spares both.
     """
     problem = Problem(principal(operators / rms(operators), ROUNDING), "equivalence")
-    for frame, start in Proposer(problem.operators, problem.kind, ROUNDING, rng, CLEAR**-0.5):
+    proposer = Proposer(problem.operators, problem.kind, ROUNDING, rng, most_noise=CLEAR**-0.5)
+    for frame, start in proposer:
         if start.split.count == count:
             fit = polish(evaluate(problem, frame.leave(start.split)), ROUNDING)
             error = predicted_error(fit, np.arange(count), fit.noise, ROUNDING, rng)
             split, classes = ordered(fit.split, np.arange(count))
-            return Findings(
-                split, classes, fit.noise, (level(split, fit.noise),), uncertainty=error
-            )
+            levels = (level(split, fit.noise),)
+            return Findings(split, classes, fit.noise, levels, uncertainty=error)
     return None

@@ -1,5 +1,7 @@
 """Clustering of points that are only roughly on subspaces, and what it says about each part."""
 
+import math
+
 import numpy as np
 import pytest
 import scipy.io
@@ -11,6 +13,8 @@ from sklearn.preprocessing import scale
 
 import rvsd_jax as rv
 from rvsd_jax.applications.clustering import constants, flats
+from rvsd_jax.applications.clustering.decomposed import decompositions
+from rvsd_jax.applications.clustering.graphs import Sample
 from rvsd_jax.solvers.graph_spectrum import leading_eigenpairs
 from tests.truth import misclassified, noisy, normal, subspaces
 
@@ -127,3 +131,25 @@ def test_the_decomposition_parts_a_noisy_cluster_from_a_clean_one(seed, count):
     assert found.decomposition.sizes.tolist() == [[3, 2], [6, 3]]
     assert misclassified(found.labels, labels) == 0
     assert scipy.linalg.subspace_angles(found.bases[1], bases[1]).max() < 1e-9
+
+
+@pytest.mark.parametrize(("seed", "offset"), [(0, 0), (1, 0), (2, 1), (3, 1)])
+def test_the_count_does_not_depend_on_the_units_of_the_columns(seed, offset):
+    x, labels, _ = subspaces(seed, (1, 2, 2), 8, each=60, offset=offset)
+    x = noisy(np.random.default_rng(seed), x, 1e-3) * np.logspace(0, 4, 8)
+    found = rv.cluster_subspaces(x)
+    assert len(found.dims) == 3
+    assert misclassified(found.labels, labels) < 0.02
+    assert not rv.cluster_subspaces(x, 4, check=False).ok
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_spectrum_that_sinks_into_rounding_is_not_decomposed(seed):
+    """An exact cluster keeps the powers of noisy ones from ever filling their space."""
+    rng, dims, tried = np.random.default_rng(seed), (3, 1, 2), []
+    x, labels, _ = subspaces(seed, dims, 8, each=90)
+    x += normal(rng, *x.shape) * np.array([0, 5e-3, 1e-3])[labels, None]
+    assert not list(decompositions(Sample.of(x), 3, None, lambda b, _: tried.append(b), rng))
+    true_sizes = {sum(math.comb(d + k - 1, k) for d in dims) for k in range(2, 7)}
+    assert {b.shape[2] for b in tried} <= true_sizes
+    assert misclassified(rv.cluster_subspaces(x, 3).labels, labels) < 0.01

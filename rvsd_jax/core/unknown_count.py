@@ -83,12 +83,12 @@ def _assemble(
     )
 
 
-def search_alone(operators: np.ndarray, likely: int, rng: np.random.Generator) -> Decomposition:
-    """The search's own blocks, for finite operators in double precision. Nothing is compiled.
-
-    It stops at the ``likely`` number of blocks if they are clear.
-    """
-    found = clear_blocks(operators, likely, rng) or search(operators, "equivalence", rng)
+def clear_decomposition(
+    operators: np.ndarray, fewest: int, rng: np.random.Generator
+) -> Decomposition | None:
+    """:func:`clear_blocks` of finite operators in double precision. Nothing is compiled."""
+    if (found := clear_blocks(operators, fewest, rng)) is None:
+        return None
     spans = [np.eye(n) for n in operators.shape[:0:-1]]
     return _assemble(operators, spans, found, status_of(found), working_dtype(operators.dtype))
 

@@ -1,4 +1,4 @@
-"""Distinct blocks whose number is known, and whose noise is light."""
+"""Distinct blocks that are known to be there, under light noise."""
 
 import numpy as np
 
@@ -11,16 +11,16 @@ from rvsd_jax.discovery.thresholds import CLEAR, ROUNDING
 from rvsd_jax.discovery.verdict import predicted_error
 
 
-def clear_blocks(operators: np.ndarray, count: int, rng: np.random.Generator) -> Findings | None:
-    """The first proposal that has this many blocks and leaves little off them, if there is one.
+def clear_blocks(operators: np.ndarray, fewest: int, rng: np.random.Generator) -> Findings | None:
+    """The first proposal that has enough blocks and leaves little off them, if there is one.
 
     A search spends most of its time on showing that its blocks split no further. It also takes
-    a block that is much noisier than the others for a triangular coupling. The count spares both.
+    a block that is much noisier than the others for a triangular coupling. A count spares both.
     """
     problem = Problem(principal(operators / rms(operators), ROUNDING), "equivalence")
     proposer = Proposer(problem.operators, problem.kind, ROUNDING, rng, most_noise=CLEAR**-0.5)
     for frame, start in proposer:
-        if start.split.count == count:
+        if (count := start.split.count) >= fewest:
             fit = polish(evaluate(problem, frame.leave(start.split)), ROUNDING)
             error = predicted_error(fit, np.arange(count), fit.noise, ROUNDING, rng)
             split, classes = ordered(fit.split, np.arange(count))

@@ -23,7 +23,7 @@ from rvsd_jax.core.options import Method, OwnMethod
 from rvsd_jax.core.pipeline import decompose
 from rvsd_jax.core.result import Decomposition, Verdict, checked
 from rvsd_jax.core.status import Status
-from rvsd_jax.core.unknown_count import search_alone
+from rvsd_jax.core.unknown_count import clear_decomposition
 from rvsd_jax.linalg.arrays import generator, is_traced, matmul
 from rvsd_jax.linalg.checks import check_choice, positive_integer, require_finite
 from rvsd_jax.linalg.inputs import as_inexact, as_numbers, double_precision, working_dtype
@@ -57,7 +57,7 @@ class Clustering(Verdict, Started):
         start_code: ``start`` as a number: whether the answer was polished from the
             "decomposition" or from a "spectral" clustering.
         decomposition: That of the points' :func:`clustering_operators`. It is None if the default
-            tried none, because the spectra of the tensored points have no gap.
+            found none: the spectra of the tensored points have no gap, or no blocks are clear.
         uncertainty: Shape (s,). The expected error of each subspace given its points, as the root
             sum of squared sines. It is 1 if they do not determine it. It has no derivative.
         overlap: Shape (s,). The share of each cluster's points that ``model`` expects to belong
@@ -106,9 +106,9 @@ def _polished(
     x, dtype = _finite(points), working_dtype(points.dtype)
     scale, rng = np.abs(x).max() or 1, generator(key)
 
-    def solve(operators: np.ndarray, visible: int) -> Decomposition:
+    def solve(operators: np.ndarray, visible: int) -> Decomposition | None:
         if method is None:
-            return search_alone(operators, visible, rng)
+            return clear_decomposition(operators, visible, rng)
         return decompose(operators, count, method=method, key=key, check=False)
 
     def decomposed(x: np.ndarray, sample: Sample) -> Iterator[Decomposed]:
@@ -182,7 +182,7 @@ def cluster_subspaces(
         degree: Without ``polish``: 2 needs independent subspaces, and higher degrees allow more.
             None takes the least that the dimensions allow.
         method: As in :func:`decompose`. None is "spectral", or, in a plain call that polishes,
-            the search for a count, which compiles nothing.
+            a split in NumPy, which compiles nothing.
         key: A JAX random key. None stands for one fixed key, so results repeat.
         check: As in ``decompose``.
 

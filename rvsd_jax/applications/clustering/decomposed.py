@@ -16,7 +16,7 @@ from rvsd_jax.core.result import Decomposition
 from rvsd_jax.discovery.thresholds import ROUNDING
 from rvsd_jax.lowrank.rank import leading_gap
 
-Solve = Callable[[np.ndarray, int], Decomposition]
+Solve = Callable[[np.ndarray, int], Decomposition | None]
 """Takes the operators, and the number of blocks that the points show."""
 
 
@@ -47,7 +47,10 @@ def _rank(values: np.ndarray, size: int, floor: float) -> int:
 
 
 def _whitened_powers(x: np.ndarray, degree: int, rng: np.random.Generator) -> np.ndarray | None:
-    """Orthonormal columns for the tensored points up to their gap; None if they are too many."""
+    """Orthonormal columns for the tensored points up to their gap.
+
+    None if they are too many, or if their spectrum sinks into rounding with no gap.
+    """
     size = min(len(x), _landmarks())
     if monomials(x.shape[1], degree) <= size:
         features = tensored(x, degree)
@@ -57,8 +60,10 @@ def _whitened_powers(x: np.ndarray, degree: int, rng: np.random.Generator) -> np
         features = (x @ x[rows].T) ** degree
         gram = features[rows]
     squares, vectors = np.linalg.eigh(gram)
-    rank = _rank(np.sqrt(np.abs(squares[::-1])), size, ROUNDING**0.5)
-    if rank > min(constants.LARGEST_ALGEBRA, constants.CORE * size):
+    values = np.sqrt(np.abs(squares[::-1]))
+    rank = _rank(values, size, ROUNDING**0.5)
+    clear = rank == len(values) or values[rank - 1] > constants.CLEAR * values[rank]
+    if not clear or rank > min(constants.LARGEST_ALGEBRA, constants.CORE * size):
         return None
     return np.linalg.qr(features @ vectors[:, -rank:])[0]
 
@@ -72,7 +77,7 @@ def _blocks_of_points(found: Decomposition, lower: np.ndarray) -> np.ndarray:
 
 
 def _visible_blocks(upper: np.ndarray, count: int | None, rng: np.random.Generator) -> int:
-    """Whitened powers from two blocks are orthogonal. Ruling that out spares a long search."""
+    """Whitened powers from two blocks are orthogonal. Ruling that out spares the attempt."""
     rows = unit_rows(upper[rng.permutation(len(upper))[: _landmarks()]]).astype(np.float32)
     count, ratio = graphs.eigengap(graphs.squared_cosines(rows), rng, count)
     return count if ratio > constants.CLEAR**2 else 1
@@ -101,7 +106,8 @@ def decompositions(
     finest = 1
     for whitened in {None: (linear, lifted), False: (linear,), True: (lifted,)}[affine]:
         for x, upper, lower in _problems(whitened, rng):
-            if finest < (visible := _visible_blocks(upper, count, rng)) <= lower.shape[1]:
-                found = solve(whitened_derivatives(x, upper, lower), visible)
+            if not finest < (visible := _visible_blocks(upper, count, rng)) <= lower.shape[1]:
+                continue
+            if (found := solve(whitened_derivatives(x, upper, lower), visible)) is not None:
                 yield (each := Decomposed(found, _blocks_of_points(found, lower), x.shape[1]))
                 finest = max(finest, each.num_clusters)

@@ -11,6 +11,7 @@ from rvsd_jax.applications.clustering.graphs import Sample
 from rvsd_jax.applications.clustering.subspaces import Subspace
 from rvsd_jax.applications.starts import Start
 from rvsd_jax.core.result import Decomposition
+from rvsd_jax.discovery.thresholds import ROUNDING
 
 
 class Task(NamedTuple):
@@ -31,11 +32,8 @@ class Partition(NamedTuple):
     subspaces: list[Subspace]
     overlap: np.ndarray
     distinct: bool
-
-    @property
-    def evident(self) -> bool:
-        """Whether the clusters are distinct subspaces, each clear of its noise."""
-        return self.distinct and all(each.contrast > constants.CLEAR for each in self.subspaces)
+    evident: bool
+    """Whether the clusters are distinct subspaces, each clear of its noise."""
 
 
 def _sample(rows: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -89,6 +87,33 @@ def _distinct(
     return not (verdict.has_spare_cluster(found, guests) or verdict.is_one_blob(y, labels)), found
 
 
+def _all_clear(found: list[Subspace]) -> bool:
+    return all(each.contrast > constants.CLEAR for each in found)
+
+
+def _distinct_without_units(
+    task: Task, model: flats.Flats, groups: list[np.ndarray], found: list[Subspace]
+) -> bool | None:
+    """The verdict with all columns equally spread, if the subspaces are clear of the noise there.
+
+    Noise that was white before a change of units looks like more structure after it.
+    """
+    spreads = np.linalg.norm(task.sample.centred.axes * task.sample.centred.values, axis=1)
+    spreads = np.where(spreads > ROUNDING * spreads.max(), spreads, spreads.max())
+    groups = [group / spreads for group in groups]
+    found = [
+        subspaces.fit(group, task.affine, each.dim)
+        for group, each in zip(groups, found, strict=True)
+    ]
+    if not _all_clear(found):
+        return None
+    model = model._replace(
+        origin=model.origin / spreads, projection=model.projection * spreads[:, None]
+    )
+    distinct, found = _distinct(task, model, groups, found)
+    return distinct if _all_clear(found) else None
+
+
 def _judged(task: Task, choice: selection.Choice, decomposition: Decomposition | None) -> Partition:
     model, labels = _label_all(task, choice)
     groups = [task.points[labels == j] for j in range(len(model.parts))]
@@ -100,6 +125,9 @@ def _judged(task: Task, choice: selection.Choice, decomposition: Decomposition |
         for j, dim in zip(order, task.dims, strict=True):
             found[j] = subspaces.fit(groups[j], task.affine, dim)
     distinct, found = _distinct(task, model, groups, found)
+    clear = _all_clear(found)
+    if not clear and (second := _distinct_without_units(task, model, groups, found)) is not None:
+        distinct, clear = second, True
     if task.dims is None:
         order = np.argsort([each.dim for each in found], kind="stable")
     return Partition(
@@ -110,6 +138,7 @@ def _judged(task: Task, choice: selection.Choice, decomposition: Decomposition |
         [found[j] for j in order],
         choice.fit.overlap[order],
         distinct,
+        distinct and clear,
     )
 
 

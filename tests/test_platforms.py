@@ -1,5 +1,6 @@
 """Meshes, accelerators and the limits of a process. conftest.py makes promotion strict."""
 
+import gc
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -93,6 +94,7 @@ def test_any_number_of_shapes_fits_the_limit_on_memory_maps(under_own_jit, monke
 
     # Shrink the limit to what five shapes take.
     jax.clear_caches()
+    gc.collect()  # Else the code of earlier tests may be freed between the two measurements.
     first, second = usage_after(3), usage_after(4)
     monkeypatch.setattr(code_cache, "map_usage", lambda: (real() - first) / (5 * (second - first)))
     monkeypatch.setattr(code_cache, "_after_release", 0.0)

@@ -1,6 +1,6 @@
 """Where users wait for ``decompose``: batches, hard trials, first calls, large problems, sweeps.
 
-The block sizes here are not those that the code was profiled on.
+The code was profiled on the batches here, so they are not held out.
 """
 
 import tempfile

@@ -49,7 +49,8 @@ TILED_WORK_SHARE = 0.6
 """Products by tiles pay for their gathers if they do at most this share of the dense work."""
 
 TRANSPOSE_FROM = 256
-"""From this size, copying a transpose beats folding it into a product. At 128 the two are level."""
+"""From this size, copying a real transpose beats folding it into a product. At 128 the two are
+level, and for a complex one the copy is slower."""
 
 SERIAL_QR_ENTRIES = 8192
 """Beyond this, OpenBLAS wakes its threads for a rank-one update, and they compete with XLA's."""

@@ -24,8 +24,9 @@ def dagger[Either: (Array, np.ndarray)](a: Either) -> Either:
 
 def cross(a: Array, b: Array) -> Array:
     """aᴴ b, the inner products of two sets of columns."""
-    large = min(*a.shape[-2:], b.shape[-1]) >= cpu.TRANSPOSE_FROM
-    return matmul(lax.optimization_barrier(dagger(a)) if large else dagger(a), b)
+    if min(*a.shape[-2:], b.shape[-1]) < cpu.TRANSPOSE_FROM or jnp.iscomplexobj(a):
+        return matmul(dagger(a), b)
+    return matmul(lax.optimization_barrier(dagger(a)), b)
 
 
 def abs2[Either: (Array, np.ndarray)](a: Either) -> Either:

@@ -76,7 +76,7 @@ def orthonormalize(a: Matrix, labels: Labels | None = None) -> Orthonormalized:
         again = (shifted | ~(growth < _GROWTH_LIMIT)) & ~(shifted & broke)
         return cross(step, rows), matmul(transform, step), broke, again, count + 1
 
-    # The loop holds the columns as rows, whose inner products a CPU takes twice as fast.
+    # The loop holds the columns as rows, whose inner products a CPU takes up to twice as fast.
     rows, transform, broke, _, _ = lax.while_loop(
         lambda state: state[3] & (state[4] < _MAX_PASSES),
         one_pass,

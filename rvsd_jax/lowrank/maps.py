@@ -81,7 +81,7 @@ class Map:
 
     def _backward(self, y: Array) -> Array:
         if self.is_dense:
-            # Without the barrier XLA transposes the data, which costs a quarter more on a CPU.
+            # Without the barrier XLA transposes the data, which slows a large SVD by a seventh.
             return dagger(lax.optimization_barrier(cross(y, self.data)))
         if self.free is None:
             return (self.data.T @ y.conj()).conj()
